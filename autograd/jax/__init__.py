@@ -1,0 +1,27 @@
+"""The ops for JAX: `import tricaffe.jax as tj`."""
+
+from ._functions import (
+    angular_margin,
+    bucket_one_hot,
+    caffe_roi_align,
+    cosin_add_m,
+    margin_cross_entropy,
+    multiscale_roi_align,
+    power,
+    roi_align,
+    roi_align_rotated,
+    tile,
+)
+
+__all__ = [
+    "angular_margin",
+    "bucket_one_hot",
+    "caffe_roi_align",
+    "cosin_add_m",
+    "margin_cross_entropy",
+    "multiscale_roi_align",
+    "power",
+    "roi_align",
+    "roi_align_rotated",
+    "tile",
+]

@@ -1,0 +1,66 @@
+"""What a primitive lowers to: Triton calls on XLA's stream on a GPU, and a callback on the CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tricaffe.ops import host
+from tricaffe.ops.launch import Machine, contiguous, size
+from tricaffe.ops.primitive import Array, Primitive
+
+
+def spread(present: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+    """Put None back where an optional input was left out."""
+    items = iter(values)
+    return [next(items) if there else None for there in present]
+
+
+def _describe(values: Sequence[Any], first_slot: int = 0) -> list[Any]:
+    return [
+        None if x is None else Array(x.shape, np.dtype(x.dtype).name, contiguous(x.shape), slot)
+        for slot, x in enumerate(values, first_slot)
+    ]
+
+
+def run_on_host(primitive: Primitive, *args: jax.Array, options: Any, present: Sequence[bool], tf32: bool) -> Any:
+    outputs = primitive.outputs(options, *_describe(spread(present, args)))
+
+    def callback(*values: Any) -> list[np.ndarray]:
+        results = [np.empty(x.shape, x.dtype) for x in outputs]
+        inputs = spread(present, [np.asarray(x) for x in values])
+        host.run(primitive, Machine(processors=2, allow_tf32=tf32), options, results, inputs)
+        return results
+
+    return jax.pure_callback(callback, [jax.ShapeDtypeStruct(x.shape, np.dtype(x.dtype)) for x in outputs], *args)
+
+
+def gpu_machine(tf32: bool) -> Machine:
+    """The first local GPU; an H100 when lowering on a machine without one."""
+    try:
+        gpu = jax.local_devices(backend="gpu")[0]
+    except RuntimeError:
+        return Machine(allow_tf32=tf32)
+    version = str(gpu.compute_capability)
+    arch = version.split(":")[0] if version.startswith("gfx") else f"sm_{version.replace('.', '')}"
+    return Machine(arch, gpu.core_count, allow_tf32=tf32)
+
+
+def run_on_gpu(primitive: Primitive, *args: jax.Array, options: Any, present: Sequence[bool], tf32: bool) -> Any:
+    if host.interpreting():
+        return run_on_host(primitive, *args, options=options, present=present, tf32=tf32)
+    from ._triton import triton_call
+
+    buffers = dict(enumerate(spread(present, args)))
+    inputs = _describe(list(buffers.values()))
+    outputs = _describe(primitive.outputs(options, *inputs), len(inputs))
+    if any(size(x) for x in outputs):
+        machine = gpu_machine(tf32)
+        plan = primitive.plan(machine, options, outputs, *inputs)
+        buffers |= {x.slot: jnp.zeros(x.shape, x.dtype) for x in plan.zeroed}
+        whole = {x.slot: x for x in (*outputs, *plan.scratch)}  # a launch may see a buffer through another shape
+        for launch in plan.launches:
+            buffers |= triton_call(launch, machine, buffers, [whole[x.slot] for x in launch.writes])
+    return [buffers[x.slot] if size(x) else jnp.zeros(x.shape, x.dtype) for x in outputs]

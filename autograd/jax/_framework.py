@@ -1,0 +1,194 @@
+"""JAX as `ops` sees it: each primitive becomes a JAX primitive, with its rules."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir, xla
+
+from tricaffe.ops.checks import value_checks_on
+from tricaffe.ops.primitive import Array, Call, Primitive
+from tricaffe.ops.registry import PRIMITIVES
+
+from . import _executor
+
+
+class _Jax:
+    np: Any = jnp
+    array_types: tuple[type, ...] = (jax.Array, numpy.ndarray, numpy.generic)
+    array_name = "JAX or NumPy array"
+
+    def call(self, name: str, inputs: Sequence[Any], options: Any) -> Sequence[jax.Array]:
+        op = _OPS[name]
+        present = tuple(x is not None for x in inputs)
+        args = _equally_varying([jnp.asarray(x) for x in inputs if x is not None])
+        params = {"options": options, "present": present, "tf32": _allows_tf32()}
+        if op.primitive.verify and value_checks_on(default=False):
+            _verify(op.primitive, options, _executor.spread(present, args))
+        return op.jax.bind(*args, **params) if op.primitive.jvp else op.reverse_only(args, params)
+
+    def dtype(self, x: Any) -> str:
+        return str(x.dtype.name)
+
+    def cast(self, x: Any, dtype: str) -> jax.Array:
+        return jnp.asarray(x, jax.dtypes.canonicalize_dtype(dtype))
+
+    def arange(self, n: int, beside: Any) -> jax.Array:
+        return jnp.arange(n)
+
+    def zeros(self, shape: tuple[int, ...], dtype: str, beside: Any) -> jax.Array:
+        return jnp.zeros(shape, dtype)
+
+    def loop(self, function: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Any]) -> Any:
+        return jax.lax.map(function, inputs)
+
+    def scalar(self, value: float, beside: Any) -> jax.Array:
+        return self.cast(value, "float64")
+
+
+XP = _Jax()
+
+
+def _allows_tf32() -> bool:
+    return jax.config.jax_default_matmul_precision in ("tensorfloat32", "high", "bfloat16", "fastest")  # type: ignore[attr-defined]
+
+
+def _varying(aval: Any) -> frozenset[Any]:
+    return aval.manual_axis_type.varying
+
+
+def _equally_varying(args: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, mark shared inputs as varying like the others, so that their gradients are summed."""
+    axes = [_varying(jax.typeof(x)) for x in args]
+    union = frozenset().union(*axes)
+    return [
+        x if own == union else jax.lax.pcast(x, tuple(union - own), to="varying")
+        for x, own in zip(args, axes, strict=True)
+    ]
+
+
+def _describe(x: Any) -> Array | None:
+    aval = x.aval if ad.is_undefined_primal(x) else x
+    return None if x is None else Array(aval.shape, aval.dtype.name)
+
+
+def _verify(primitive: Primitive, options: Any, inputs: Sequence[Any]) -> None:
+    arrays, values = [_describe(x) for x in inputs], [inputs[i] for i in primitive.verified]
+    primitive.outputs(options, *arrays)
+
+    def verify(*values: Any) -> None:
+        assert primitive.verify is not None
+        primitive.verify(options, arrays, *(None if x is None else numpy.asarray(x) for x in values))
+
+    if any(isinstance(x, jax.core.Tracer) for x in values):
+        jax.debug.callback(verify, *values)
+    else:
+        verify(*values)
+
+
+def _dense(vectors: Sequence[Any]) -> list[Any]:
+    return [None if isinstance(x, (ad.Zero, SymbolicZero)) else x for x in vectors]
+
+
+class _Op:
+    """Its parameters: `options`; `present`, which of the inputs are not None; and `tf32`."""
+
+    def __init__(self, primitive: Primitive) -> None:
+        self.primitive = primitive
+        self.jax = core.Primitive(f"tricaffe_{primitive.name}")
+        self.jax.multiple_results = True
+        self.jax.def_impl(functools.partial(xla.apply_primitive, self.jax))
+        self.jax.def_abstract_eval(self._shapes)
+        ad.primitive_jvps[self.jax] = self._jvp
+        ad.primitive_transposes[self.jax] = self._transpose
+        batching.primitive_batchers[self.jax] = self._batch
+        for platform, run in (
+            ("cpu", _executor.run_on_host),
+            ("cuda", _executor.run_on_gpu),
+            ("rocm", _executor.run_on_gpu),
+        ):
+            mlir.register_lowering(self.jax, mlir.lower_fun(functools.partial(run, primitive)), platform=platform)
+        mlir.register_lowering(self.jax, self._unsupported)
+
+    def _unsupported(self, context: Any, *_: Any, **__: Any) -> Any:
+        platforms = ", ".join(context.module_context.platforms)
+        raise NotImplementedError(f"tricaffe runs on CPUs and GPUs, got the platform {platforms}")
+
+    def _shapes(self, *avals: Any, options: Any, present: tuple[bool, ...], tf32: bool) -> list[Any]:
+        outputs = self.primitive.outputs(options, *map(_describe, _executor.spread(present, avals)))
+        mesh = avals[0].sharding.mesh
+        return [
+            avals[0].update(
+                shape=x.shape,
+                dtype=numpy.dtype(x.dtype),
+                weak_type=False,
+                sharding=jax.sharding.NamedSharding(mesh, jax.P(*[None] * len(x.shape))),
+            )
+            for x in outputs
+        ]
+
+    def _call(self, args: Sequence[Any], outputs: Sequence[Any], params: dict[str, Any]) -> Call:
+        inputs = _executor.spread(params["present"], args)
+        known = [None if ad.is_undefined_primal(x) else x for x in inputs]
+        kept = self.primitive.kept(params["options"], known, outputs)
+        return Call([_describe(x) for x in inputs], *kept, params["options"])
+
+    def _jvp(self, args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        if self.primitive.jvp is None:
+            raise NotImplementedError(f"{self.primitive.name} has no forward mode and no second derivative")
+        outputs = self.jax.bind(*args, **params)
+        along = _executor.spread(params["present"], _dense(tangents))
+        results = [*self.primitive.jvp(XP, self._call(args, outputs, params), *along), *[None] * len(outputs)]
+        return outputs, [
+            ad.Zero(jax.typeof(y).to_tangent_aval()) if x is None else x.astype(y.dtype)
+            for x, y in zip(results, outputs, strict=False)
+        ]
+
+    def _vjp(self, call: Call, needs: Sequence[bool], grads: Sequence[Any], present: Sequence[bool]) -> list[Any]:
+        grads = _dense(grads)
+        if all(grad is None for grad in grads):
+            return [None] * len(needs)
+        wanted = [bool(need) for need in _executor.spread(present, needs)]
+        results = self.primitive.vjp(XP, call, wanted, *grads)
+        return [
+            x.astype(array.dtype) if need and x is not None else None
+            for x, need, array in zip(results, wanted, call.arrays, strict=True)
+            if array is not None
+        ]
+
+    def _transpose(self, grads: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
+        """Tangents only ever enter an input that the primitive is linear in, where its gradient is the transpose."""
+        needs = [ad.is_undefined_primal(x) for x in args]
+        return self._vjp(self._call(args, (), params), needs, grads, params["present"])
+
+    def _batch(self, args: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+        moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes, strict=True)]
+        size = next(x.shape[0] for x, axis in zip(moved, axes, strict=True) if axis is not None)
+        batched = [axis is not None for axis in _executor.spread(params["present"], axes)]
+        inputs = _executor.spread(params["present"], moved)
+        outputs = self.primitive.batched(XP, size, params["options"], batched, inputs)
+        return outputs, [0] * len(outputs)
+
+    def reverse_only(self, args: Sequence[Any], params: dict[str, Any]) -> Sequence[jax.Array]:
+        def forward(*primals: Any) -> tuple[Any, Any]:
+            values = [x.value for x in primals]
+            outputs = self.jax.bind(*values, **params)
+            # The flags travel as the shape of a pytree, since a residual's leaves are traced.
+            return outputs, (values, outputs, [() if x.perturbed else None for x in primals])
+
+        def backward(residuals: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
+            values, outputs, flags = residuals
+            needs = [flag is not None for flag in flags]
+            return tuple(self._vjp(self._call(values, outputs, params), needs, grads, params["present"]))
+
+        function = jax.custom_vjp(lambda *values: self.jax.bind(*values, **params))
+        function.defvjp(forward, backward, symbolic_zeros=True)
+        return function(*args)
+
+
+_OPS = {name: _Op(primitive) for name, primitive in PRIMITIVES.items()}

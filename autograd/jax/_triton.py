@@ -1,0 +1,92 @@
+"""One launch, through jax-triton.
+
+jax-triton takes no tuples of arrays, narrows floats, and forgets that an integer is a multiple of 16, which makes
+loads scalar. So it gets an entry point that takes arrays only, and hands the kernel everything else as constants.
+Shapes are static in JAX anyway.
+"""
+
+import linecache
+import os
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import jax
+import numpy as np
+
+from tricaffe.ops.launch import Launch, Machine, holds_arrays
+from tricaffe.ops.primitive import Array
+
+
+def _import_jax_triton() -> Any:
+    cache = os.environ.get("TRITON_CACHE_DIR")
+    try:
+        return import_module("jax_triton")
+    except ImportError as error:
+        raise RuntimeError(f"tricaffe needs Triton, jax-triton and a GPU build of JAX here: {error}") from error
+    finally:  # its import overwrites this, which breaks Triton's own compiler
+        os.environ.pop("TRITON_CACHE_DIR", None)
+        if cache is not None:
+            os.environ["TRITON_CACHE_DIR"] = cache
+
+
+jax_triton = _import_jax_triton()
+triton = import_module("triton")
+_OLD_INTERFACE = jax_triton.__version_info__ < (0, 4)
+_entry_points: dict[Any, Any] = {}
+
+
+def _entry_point(launch: Launch, parameters: Sequence[str]) -> Any:
+    """A kernel of these parameters that calls the launch's. `buffer3` is the buffer in slot 3."""
+    constants: dict[str, Any] = {}
+
+    def source(value: Any) -> str:
+        if isinstance(value, Array):
+            return f"buffer{value.slot}"
+        if holds_arrays(value):
+            return f"({', '.join(map(source, value))},)"
+        constants[name := f"CONSTANT{len(constants)}"] = value
+        return name
+
+    name, arguments = launch.kernel.__name__, [source(launch.arguments[name]) for name in launch.kernel.arg_names]
+    text = f"def {name}({', '.join(parameters)}):\n    kernel({', '.join(arguments)})\n"
+    key = launch.kernel, text, repr(constants)
+    if key not in _entry_points:
+        path = f"<tricaffe entry point {len(_entry_points)}>"
+        linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path  # Triton reads the source
+        scope = {"__name__": "tricaffe", "kernel": launch.kernel}
+        scope |= {name: triton.language.constexpr(value) for name, value in constants.items()}
+        exec(compile(text, path, "exec"), scope)
+        _entry_points[key] = triton.jit(scope[name])
+    return _entry_points[key]
+
+
+def triton_call(launch: Launch, machine: Machine, buffers: dict[int, Any], writes: Sequence[Array]) -> dict[int, Any]:
+    """The written buffers, by slot. One that already has a value is updated in place."""
+    used: dict[int, None] = {}
+    launch.bound(lambda array: used.setdefault(array.slot))
+    read = [slot for slot in used if slot in buffers]
+    aliases = {read.index(x.slot): i for i, x in enumerate(writes) if x.slot in buffers}
+    parameters = [f"buffer{slot}" for slot in read]
+    for x in writes:
+        if x.slot not in buffers:
+            parameters.append(f"buffer{x.slot}")
+        elif _OLD_INTERFACE:
+            parameters.append(f"alias{x.slot}")
+    options: dict[str, Any] = launch.options() if _OLD_INTERFACE else {"backend_options": launch.options()}
+    options["out_shape" if _OLD_INTERFACE else "out_type"] = [
+        jax.ShapeDtypeStruct(x.shape, np.dtype(x.dtype)) for x in writes
+    ]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "input_output_aliases is deprecated", DeprecationWarning)
+        results = jax_triton.triton_call(
+            *[buffers[slot] for slot in read],
+            kernel=_entry_point(launch, parameters),
+            name=launch.kernel.__name__,
+            grid=(launch.programs,),
+            input_output_aliases=aliases,
+            compute_capability=int(machine.arch[3:]) if machine.arch.startswith("sm_") else None,
+            **options,
+        )
+    return {x.slot: result for x, result in zip(writes, results, strict=True)}

@@ -1,0 +1,29 @@
+"""The ops for PyTorch: `import tricaffe.torch as tc`. The modules are in `tc.nn`."""
+
+from . import _library, nn  # noqa: F401  (importing `_library` registers torch.ops.tricaffe)
+from ._functions import (
+    angular_margin,
+    bucket_one_hot,
+    caffe_roi_align,
+    cosin_add_m,
+    margin_cross_entropy,
+    multiscale_roi_align,
+    power,
+    roi_align,
+    roi_align_rotated,
+    tile,
+)
+
+__all__ = [
+    "angular_margin",
+    "bucket_one_hot",
+    "caffe_roi_align",
+    "cosin_add_m",
+    "margin_cross_entropy",
+    "multiscale_roi_align",
+    "nn",
+    "power",
+    "roi_align",
+    "roi_align_rotated",
+    "tile",
+]

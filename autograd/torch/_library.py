@@ -1,0 +1,178 @@
+"""Register every primitive under `torch.ops.tricaffe`, with its fake rule, derivatives and batching rule.
+
+`torch.library.register_autograd` has no forward mode, and under it `torch.func.jvp` silently returns zeros. So each op
+gets an Autograd kernel of the kind that PyTorch generates for its own ops. Every transform then works on the op itself,
+in exported and compiled graphs too.
+"""
+
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from tricaffe.ops.primitive import Call, Primitive
+from tricaffe.ops.registry import PRIMITIVES
+
+from ._executor import Inputs, allocate, common_device, describe_all, run_on_gpu, run_on_host
+from ._framework import DTYPES, XP, describe
+
+_LIBRARY = torch.library.Library("tricaffe", "DEF")
+_SCHEMA_TYPES = {
+    bool: "bool",
+    int: "int",
+    float: "float",
+    str: "str",
+    tuple[bool, ...]: "bool[]",
+    tuple[int, ...]: "SymInt[]",
+    tuple[float, ...]: "float[]",
+}
+_RUNNERS = {DispatchKey.CPU: run_on_host, DispatchKey.CUDA: run_on_gpu}
+
+
+def _schema_options(options: Any) -> list[str]:
+    return [
+        argument
+        for name, kind in typing.get_type_hints(options).items()
+        for argument in ([f"{_SCHEMA_TYPES[kind]} {name}"] if kind in _SCHEMA_TYPES else _schema_options(kind))
+    ]
+
+
+def _schema(primitive: Primitive) -> str:
+    tensors = [f"Tensor{name[len(bare) :]} {bare}" for name in primitive.inputs for bare in [name.rstrip("?[]")]]
+    arguments = ", ".join(tensors + _schema_options(primitive.options))
+    return f"{primitive.name}({arguments}) -> Tensor{'[]' if primitive.several_outputs else ''}"
+
+
+class _Op:
+    """One primitive's kernels. Arguments arrive in the schema's form, and are split into flat inputs and options."""
+
+    def __init__(self, primitive: Primitive) -> None:
+        self.primitive = primitive
+        self.tensors = len(primitive.inputs)
+        self.variadic = primitive.inputs[-1].endswith("[]")
+        *own, last = typing.get_type_hints(primitive.options).values()
+        self.nested = None if last in _SCHEMA_TYPES else (len(own), last)
+        self.function = type(f"{primitive.name}_", (_Derivatives,), {})  # names the node in autograd's messages
+        self.runners: dict[int, Callable[..., list[Tensor]] | None] = {}
+
+        _LIBRARY.define(_schema(primitive), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+        self.overload = getattr(torch.ops.tricaffe, primitive.name).default
+        for key, runner in _RUNNERS.items():
+            _LIBRARY.impl(primitive.name, self._kernel(runner), key.name)
+        _LIBRARY.impl(primitive.name, self._autograd, "Autograd", with_keyset=True)
+        torch.library.register_fake(self.overload, self._kernel(_fake), lib=_LIBRARY)
+        torch.library.register_vmap(self.overload, self._vmap, lib=_LIBRARY)
+
+    def _flat(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        return (*args[: self.tensors - 1], *args[self.tensors - 1]) if self.variadic else tuple(args[: self.tensors])
+
+    def _options(self, args: Sequence[Any]) -> Any:
+        values = [tuple(value) if type(value) is list else value for value in args[self.tensors :]]
+        if self.nested:
+            own, kind = self.nested
+            return self.primitive.options(*values[:own], kind(*values[own:]))
+        return self.primitive.options(*values)
+
+    def _result(self, outputs: Sequence[Tensor]) -> Any:
+        return list(outputs) if self.primitive.several_outputs else outputs[0]
+
+    def _kernel(self, runner: Callable[..., list[Tensor]]) -> Callable[..., Any]:
+        return lambda *args: self._result(runner(self.primitive, self._flat(args), self._options(args)))
+
+    def _autograd(self, keys: Any, *args: Any) -> Any:
+        inputs, options = self._flat(args), self._options(args)
+        if keys.raw_repr() not in self.runners:
+            below = keys & torch._C._after_autograd_keyset
+            self.runners[keys.raw_repr()] = _RUNNERS.get(below.highestPriorityTypeId())
+        runner = self.runners[keys.raw_repr()]
+        reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        tracked = reverse and any(x is not None and x.requires_grad for x in inputs)
+        if runner and not tracked and forward_ad._current_level < 0:
+            return self._result(runner(self.primitive, inputs, options))
+
+        def compute() -> Sequence[Tensor]:
+            if runner:  # nothing lies between autograd and the device: save a second trip through the dispatcher
+                return runner(self.primitive, inputs, options)
+            # A Function's forward turns both modes off, but outer `torch.func` levels still need them.
+            with (
+                torch.set_grad_enabled(reverse),
+                forward_ad._set_fwd_grad_enabled(forward),
+                torch._C._AutoDispatchBelowAutograd(),
+            ):
+                result = self.overload.redispatch(keys & torch._C._after_autograd_keyset, *args)
+            return (result,) if isinstance(result, Tensor) else result
+
+        if runner:
+            return self._result(self.function.apply((self.primitive, options, compute), *inputs))
+        with enable_single_level_autograd_function():
+            return self._result(self.function.apply((self.primitive, options, compute), *inputs))
+
+    def _vmap(self, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+        if self.variadic and axes[self.tensors - 1] is None:
+            axes = (*axes[: self.tensors - 1], [None] * len(args[self.tensors - 1]))
+        axes = self._flat(axes)
+        inputs = [x if axis is None else x.movedim(axis, 0) for x, axis in zip(self._flat(args), axes, strict=True)]
+        batched, options = [axis is not None for axis in axes], self._options(args)
+        outputs = self.primitive.batched(XP, info.batch_size, options, batched, inputs)
+        return self._result(outputs), self._result([0] * len(outputs))  # type: ignore[list-item]
+
+
+def _fake(primitive: Primitive, inputs: Inputs, options: Any) -> list[Tensor]:
+    device = common_device(primitive, inputs)
+    return [allocate(output, inputs, device) for output in primitive.outputs(options, *describe_all(inputs, device))]
+
+
+class _Derivatives(_SingleLevelFunction):
+    """Applies a primitive's rules."""
+
+    @staticmethod
+    def forward(ctx: Any, job: tuple[Primitive, Any, Callable[[], Sequence[Tensor]]], *inputs: Any) -> Any:
+        ctx.primitive, ctx.options, compute = job
+        outputs = compute()
+        ctx.arrays = [None if x is None else describe(x) for x in inputs]
+        ctx.devices = [None if x is None else x.device for x in inputs]
+        ctx.results = [(x.shape, x.dtype, x.device) for x in outputs]
+        kept_inputs, kept_outputs = ctx.primitive.kept(ctx.options, inputs, outputs)
+        ctx.save_for_backward(*kept_inputs, *kept_outputs)
+        ctx.save_for_forward(*kept_inputs, *kept_outputs)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        count, saved, needs = len(ctx.arrays), ctx.saved_tensors, ctx.needs_input_grad[1:]
+        if all(grad is None for grad in grads):
+            return (None,) * (count + 1)
+        results = ctx.primitive.vjp(XP, Call(ctx.arrays, saved[:count], saved[count:], ctx.options), needs, *grads)
+        return None, *[
+            x.to(device, DTYPES[array.dtype]) if need and x is not None else None
+            for x, need, array, device in zip(results, needs, ctx.arrays, ctx.devices, strict=True)
+        ]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        if ctx.primitive.jvp is None:
+            raise NotImplementedError(f"tricaffe::{ctx.primitive.name} has no forward-mode derivative")
+        # Forward mode stays on for outer `torch.func` levels, so this level's tangents must be taken off.
+        with forward_ad._set_fwd_grad_enabled(True):
+            saved = [None if x is None else torch._unpack_dual(x, 0).primal for x in ctx.saved_tensors]
+            count = len(ctx.arrays)
+            results = list(
+                ctx.primitive.jvp(XP, Call(ctx.arrays, saved[:count], saved[count:], ctx.options), *tangents)
+            )
+            results += [None] * (len(ctx.results) - len(results))
+            return tuple(
+                (torch.zeros(shape, dtype=dtype, device=device) if x is None else x.to(dtype))
+                if dtype.is_floating_point
+                else None
+                for x, (shape, dtype, device) in zip(results, ctx.results, strict=True)
+            )
+
+
+OPS = {name: _Op(primitive) for name, primitive in PRIMITIVES.items()}

@@ -1,0 +1,86 @@
+"""Argument checks. Each message names the argument, what was expected and what came."""
+
+import math
+import numbers
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from .primitive import ITEM_SIZE, Array, Framework
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = tuple(name for name in ITEM_SIZE if "int" in name)
+
+
+def value_checks_on(default: bool) -> bool:
+    """Whether faults in the values (a bad box or label) raise."""
+    setting = os.environ.get("TRICAFFE_CHECK")
+    if not setting:
+        return default
+    if setting not in ("0", "1"):
+        raise ValueError(f"TRICAFFE_CHECK must be 0 or 1, got {setting!r}")
+    return setting == "1"
+
+
+def array(xp: Framework, name: str, value: Any) -> Any:
+    if not isinstance(value, xp.array_types):
+        raise TypeError(f"{name} must be a {xp.array_name}, got {type(value).__name__}")
+    return value
+
+
+def is_real(value: Any) -> bool:
+    return type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+
+
+def is_integer(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
+
+
+def real(name: str, value: Any) -> float:
+    if not is_real(value):
+        raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def integer(name: str, value: Any) -> int:
+    if not is_integer(value):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, allowed: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(repr(a) for a in allowed)}, got {value!r}")
+    return value
+
+
+def within(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+
+
+def dtype(name: str, x: Array, allowed: Sequence[str] = FLOATS) -> None:
+    if x.dtype not in allowed:
+        raise TypeError(f"{name} must have one of the types {', '.join(allowed)}, got {x.dtype}")
+
+
+def shape(name: str, x: Array, *expected: int | str) -> None:
+    """A string stands for any size."""
+    if len(x.shape) != len(expected) or any(
+        not isinstance(want, str) and want != got for want, got in zip(expected, x.shape, strict=True)
+    ):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, expected))}], got {list(x.shape)}")
+
+
+def axis(value: int, rank: int) -> int:
+    if not -rank <= value < rank:
+        raise ValueError(f"axis must name one of the {rank} axes of x, got {value}")
+    return value % rank

@@ -1,0 +1,98 @@
+"""Run a plan in Triton's interpreter. This file and offline.py hold every use of Triton's private names."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from .launch import Plan, size
+
+_LOCK = threading.Lock()  # the interpreter keeps its state in globals, and JAX calls back from many threads
+_Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+_cast, _dot = _Builder.cast_impl, _Builder.create_dot
+
+
+class _Pointer:
+    """A NumPy array with as much of a tensor's interface as the interpreter and memory tracers use."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype.name
+
+    def data_ptr(self) -> int:
+        return self.array.ctypes.data
+
+    def element_size(self) -> int:
+        return self.array.itemsize
+
+    def numel(self) -> int:
+        return self.array.size
+
+    def stride(self) -> tuple[int, ...]:
+        return tuple(step // self.array.itemsize for step in self.array.strides)
+
+
+def _without_bfloat16(handle: Any) -> Any:
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return _Handle(handle.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+
+
+def _rounding_cast(builder: Any, source: Any, to: Any) -> Any:
+    source = _without_bfloat16(source)
+    if to.scalar == tl.bfloat16:
+        return _Handle(source.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+    return _cast(builder, source, to)
+
+
+def _decoding_dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
+    return _dot(builder, _without_bfloat16(a), _without_bfloat16(b), *rest)
+
+
+def _pow(base: Any, exponent: Any) -> Any:
+    return tl.tensor(_Handle(np.power(base.handle.data, exponent.handle.data), base.dtype), base.type)
+
+
+@contextmanager
+def _mended() -> Iterator[None]:
+    """Correct the interpreter while our kernels run, and leave it as it was for everyone else."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda x: x.handle.data.item())  # Triton 3.6 with NumPy 2.4
+
+    with ExitStack() as stack:
+        for owner, name, mended in (
+            (_Builder, "cast_impl", _rounding_cast),
+            (_Builder, "create_dot", _decoding_dot),
+            (libdevice, "pow", _pow),
+            (interpreter, "_patch_lang_tensor", patch_index),
+            # The arrays are on the host already.
+            (interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs)),
+            (interpreter.GridExecutor, "_restore_args_dev", lambda *_: None),
+            # Each call of a device function would patch the whole language again, which is most of the run time.
+            (interpreter.InterpretedFunction, "__call__", lambda f, *args, **kwargs: f.rewrite()(*args, **kwargs)),
+        ):
+            stack.enter_context(patch.object(owner, name, mended))
+        stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
+        yield
+
+
+def run(plan: Plan, buffers: list[Any]) -> None:
+    """`buffers` holds the inputs and outputs. Scratch starts as NaN, so that a read before a write shows."""
+    if not isinstance(tl.sum, interpreter.InterpretedFunction):
+        raise RuntimeError("TRITON_INTERPRET=1 must be set before Triton is imported")
+    for array in plan.scratch:
+        buffers.append(np.full(size(array), np.nan if "float" in array.dtype else -1, array.dtype))
+    for array in plan.zeroed:
+        buffers[array.slot][...] = 0
+    with _LOCK, _mended():
+        for launch in plan.launches:
+            launch.kernel[(launch.programs,)](**launch.bound(lambda array: _Pointer(buffers[array.slot])))

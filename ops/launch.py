@@ -1,0 +1,136 @@
+"""Launch plans: pure descriptions of kernel launches, which an executor then runs or compiles."""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from .primitive import Array
+
+INT32_REACH = 2**31 - 2**20
+"""The largest offset left to 32-bit arithmetic, with room for the masked end of a block."""
+
+
+class Machine(NamedTuple):
+    """The device that a plan is for, and the framework's switches that bear on it."""
+
+    arch: str = "sm_90"
+    processors: int = 132
+    deterministic: bool = False
+    allow_tf32: bool = False
+
+    def float32_products(self, tf32: bool = False) -> str:
+        """`tl.dot`'s input precision. Three TF32 products are as exact as float32, and on tensor cores."""
+        if not self.arch.startswith("sm_"):
+            return "ieee"
+        return "tf32" if tf32 else "tf32x3"
+
+
+class Launch(NamedTuple):
+    """One launch on a 1-D grid. An Array among `arguments`, alone or in a tuple, stands for its buffer."""
+
+    kernel: Any
+    programs: int
+    arguments: dict[str, Any]
+    writes: Sequence[Array]
+    warps: int = 4
+    stages: int = 1
+    fuse_multiply_add: bool = True
+
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": self.fuse_multiply_add}
+
+    def bound(self, buffer: Callable[[Array], Any]) -> dict[str, Any]:
+        """The arguments, with `buffer(array)` in place of each Array."""
+        return {name: resolved(value, buffer) for name, value in self.arguments.items()}
+
+
+def resolved(value: Any, buffer: Callable[[Array], Any]) -> Any:
+    if type(value) is Array:
+        return buffer(value)
+    return tuple([resolved(item, buffer) for item in value]) if type(value) is tuple else value
+
+
+def holds_arrays(value: Any) -> bool:
+    return type(value) is Array or (type(value) is tuple and any(map(holds_arrays, value)))
+
+
+class Plan:
+    """The launches of one call, the scratch they need and the buffers that start at zero."""
+
+    def __init__(self, outputs: Sequence[Array]) -> None:
+        self.launches: list[Launch] = []
+        self.scratch: list[Array] = []
+        self.zeroed: list[Array] = []
+        self._first_scratch_slot = outputs[-1].slot + 1
+
+    def allocate(self, shape: tuple[int, ...], dtype: str, strides: tuple[int, ...] | None = None) -> Array:
+        slot = self._first_scratch_slot + len(self.scratch)
+        self.scratch.append(Array(shape, dtype, strides or contiguous(shape), slot))
+        return self.scratch[-1]
+
+    def add(self, *launches: Launch) -> "Plan":
+        self.launches += [launch for launch in launches if launch.programs]
+        return self
+
+
+def cdiv(n: int, block: int) -> int:
+    return -(-n // block)
+
+
+def power_of_two(n: int, least: int = 1, most: int = 2**30) -> int:
+    """The first power of two at or above `n`, clamped."""
+    return min(max(1 << max(n - 1, 0).bit_length(), least), most)
+
+
+def size(x: Array) -> int:
+    return math.prod(x.shape)
+
+
+def contiguous(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def needs_wide_offsets(arrays: Iterable[Array | None]) -> bool:
+    return any(
+        max(size(x), sum((n - 1) * step for n, step in zip(x.shape, x.strides, strict=True))) > INT32_REACH
+        for x in arrays
+        if x is not None
+    )
+
+
+def walk(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """(size, stride) pairs for `blocks.offsets`: innermost first, with axes merged wherever they can be."""
+    axes: list[tuple[int, int]] = []
+    for n, step in zip(reversed(shape), reversed(strides), strict=True):
+        if n == 1:
+            continue
+        if axes and step == axes[-1][0] * axes[-1][1]:
+            axes[-1] = (axes[-1][0] * n, axes[-1][1])
+        else:
+            axes.append((n, step))
+    # The outermost size is never used; a constant there saves Triton a variant.
+    return (*axes[:-1], (1, axes[-1][1] if axes else 1))
+
+
+def walk_like(x: Array, dense: Array) -> tuple[tuple[int, int], ...]:
+    """Walk `x` in the memory order of `dense`, an array of the same shape."""
+    order = sorted(range(len(x.shape)), key=lambda axis: -dense.strides[axis])
+    return walk([x.shape[axis] for axis in order], [x.strides[axis] for axis in order])
+
+
+def float_parts(value: float, dtype: str) -> tuple[float, ...]:
+    """Float32 terms that sum to `value` in `dtype`, for `blocks.exact`: Triton narrows a float inside a tuple."""
+    parts: list[float] = []
+    for _ in range(3 if dtype == "float64" else 1):
+        parts.append(ctypes.c_float(value).value)
+        value = value - parts[-1] if math.isfinite(parts[-1]) else 0.0
+    return tuple(parts)
+
+
+def opaque(value: int) -> int:
+    """Encode an integer for `blocks.revealed`, so that its value compiles no new variant.
+
+    Triton specialises on 1 and on multiples of 16, inside tuples whatever `do_not_specialize` says.
+    """
+    return 2 * value + 3

@@ -1,0 +1,1 @@
+"""The angular margin on a matrix of cosines."""

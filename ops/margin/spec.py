@@ -1,0 +1,110 @@
+"""Options, checks and output shapes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from ..primitive import Array, Framework, Output, Tensor
+
+FALLBACKS = ("linear", "continuous", "easy", "clip", "none")
+PARAMETERS = ("margin", "cos_margin", "scale")
+
+
+class Options(NamedTuple):
+    fallback: str  # one of FALLBACKS, or "caffe" for the original layer's unclamped rule
+    straight_through: bool
+
+
+def options(fallback: str, straight_through: bool) -> Options:
+    return Options(checks.choice("fallback", fallback, FALLBACKS), checks.flag("straight_through", straight_through))
+
+
+def angle(name: str, value: Any) -> float:
+    if not -math.pi < checks.real(name, value) < math.pi:
+        raise ValueError(f"{name} must be in radians, between -pi and pi, got {value}; is it in degrees?")
+    return float(value)
+
+
+def parameters(xp: Framework, beside: Tensor, margin: Any, cos_margin: Any, scale: Any) -> tuple[Tensor, ...]:
+    """All three as arrays, so that a new value recompiles nothing."""
+    return (
+        margin if isinstance(margin, xp.array_types) else xp.scalar(angle("margin", margin), beside),
+        _as_array(xp, "cos_margin", cos_margin, beside),
+        _as_array(xp, "scale", scale, beside),
+    )
+
+
+def _as_array(xp: Framework, name: str, value: Any, beside: Tensor) -> Tensor:
+    return value if isinstance(value, xp.array_types) else xp.scalar(checks.real(name, value), beside)
+
+
+def _without_trailing_ones(x: Tensor, rank: int) -> Tensor:
+    return x.reshape(x.shape[:rank]) if x.ndim > rank and all(n == 1 for n in x.shape[rank:]) else x
+
+
+def _apply(xp: Framework, cosine: Tensor, labels: Tensor, values: Sequence[Tensor], options: Options) -> Tensor:
+    (out,) = xp.call("angular_margin", (_without_trailing_ones(cosine, 2), labels, *values), options)
+    return out if cosine.ndim == 2 else out.reshape(cosine.shape)
+
+
+def cosin_add_m(xp: Framework, cosine: Tensor, labels: Tensor, m: Any) -> Tensor:
+    checks.array(xp, "cosine", cosine)
+    labels = _without_trailing_ones(checks.array(xp, "labels", labels), 1)
+    margin = m if isinstance(m, xp.array_types) else angle("m", m)
+    return _apply(xp, cosine, labels, parameters(xp, cosine, margin, 0.0, 1.0), Options("caffe", False))
+
+
+def angular_margin(
+    xp: Framework, cosine: Tensor, labels: Tensor, margin: Any, cos_margin: Any, scale: Any, options: Options
+) -> Tensor:
+    checks.array(xp, "cosine", cosine)
+    checks.array(xp, "labels", labels)
+    return _apply(xp, cosine, labels, parameters(xp, cosine, margin, cos_margin, scale), options)
+
+
+def check_rows(options: Options, rows: int, labels: Array, margin: Array, cos_margin: Array, scale: Array) -> None:
+    checks.choice("fallback", options.fallback, (*FALLBACKS, "caffe"))
+    checks.dtype("labels", labels, checks.INTEGERS + (checks.FLOATS if options.fallback == "caffe" else ()))
+    checks.shape("labels", labels, rows)
+    for name, value in (("margin", margin), ("cos_margin", cos_margin)):
+        checks.dtype(name, value)
+        if value.shape:
+            checks.shape(name, value, rows)
+    checks.dtype("scale", scale)
+    checks.shape("scale", scale)
+
+
+def outputs(options: Options, cosine: Array, labels: Array, *values: Array) -> list[Output]:
+    checks.dtype("cosine", cosine)
+    checks.shape("cosine", cosine, "N", "classes")
+    check_rows(options, cosine.shape[0], labels, *values)
+    return [Output(cosine.shape, cosine.dtype)]
+
+
+def backward_outputs(options: Options, *arrays: Array) -> list[Output]:
+    *forward, grad = arrays
+    result = outputs(options, *forward)
+    checks.dtype("grad", grad)
+    checks.shape("grad", grad, *result[0].shape)
+    return result
+
+
+def sort_labels(np: Any, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Which rows have a target and which are bad, from int64 or float labels; the rest are ignored."""
+    bad = (labels >= classes) | ~(labels % 1 == 0)
+    return (labels >= 0) & ~bad, bad
+
+
+def comparable(labels: np.ndarray) -> np.ndarray:
+    """NumPy labels in a type that holds every class count."""
+    return labels.astype(np.int64 if labels.dtype.kind == "i" else np.float64)
+
+
+def verify_labels(labels: np.ndarray, classes: int) -> None:
+    with np.errstate(invalid="ignore"):
+        (bad,) = np.nonzero(sort_labels(np, comparable(labels), classes)[1])
+    if bad.size:
+        raise ValueError(f"labels must be whole and below {classes}, got {labels[bad[0]]} in row {bad[0]}")

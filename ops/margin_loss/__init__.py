@@ -1,0 +1,1 @@
+"""Cross-entropy over an angular margin, without the logits matrix."""

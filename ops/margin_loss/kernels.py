@@ -1,0 +1,353 @@
+"""The kernels that tile over the classes, on tensor cores. They leave out each row's label.
+
+A launch covers one `Chunk` of the classes. `centres` is the weight itself (SHAPE.direct), or a normalised copy of the
+chunk in the operands' type. Logits are in base 2, since the GPU's exponential is.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..blocks import product, revealed, widened
+from ..margin.kernels import read_parameter
+from .row_kernels import Problem, inverse_norm, radial_share
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Chunk(NamedTuple):
+    """`first` and `classes` are `launch.opaque`; `width` is the row stride of the chunk's scratch, in centres."""
+
+    first: Any
+    classes: Any
+    width: Any
+
+
+@triton.jit
+def _load_rows(
+    matrix: tl.tensor, row: tl.tensor, stride: int, first: tl.tensor, DEPTH: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """[rows, DEPTH] of an operand, from column `first`."""
+    column = (first + tl.arange(0, DEPTH))[None, :]
+    pointers = matrix + widened(row, SHAPE.wide)[:, None] * stride + column
+    if SHAPE.padded_depth % DEPTH == 0:  # noqa: SIM108
+        block = tl.load(pointers)
+    else:
+        block = tl.load(pointers, mask=column < SHAPE.padded_depth, other=0)
+    return block
+
+
+@triton.jit
+def _load_centres(
+    centres: tl.tensor,
+    local: tl.tensor,
+    first: tl.tensor,
+    problem: Problem,
+    chunk: Chunk,
+    DEPTH: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """Centres by their place in the chunk; one past its end reads the last."""
+    local = tl.minimum(local, revealed(chunk.classes).to(tl.int32) * SHAPE.sub_centers - 1)
+    if SHAPE.direct:
+        row = local + revealed(chunk.first).to(tl.int32) * SHAPE.sub_centers
+        block = _load_rows(centres, row, problem.weight_strides[0], first, DEPTH, SHAPE)
+    else:
+        block = _load_rows(centres, local, SHAPE.padded_depth, first, DEPTH, SHAPE)
+    return block
+
+
+@triton.jit
+def _norm_places(
+    inverse_norms: tl.tensor, local: tl.tensor, chunk: Chunk, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where these centres' inverse norms are, and which of the centres exist."""
+    first, count = revealed(chunk.first).to(tl.int32), revealed(chunk.classes).to(tl.int32)
+    return inverse_norms + (first * SHAPE.sub_centers + local), local < count * SHAPE.sub_centers
+
+
+@triton.jit
+def _load_weight(
+    weight: tl.tensor, local: tl.tensor, column: tl.tensor, problem: Problem, chunk: Chunk, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Unrounded centres, their rows in the weight, and the mask."""
+    row = widened(revealed(chunk.first).to(tl.int32) * SHAPE.sub_centers + local, SHAPE.wide)[:, None]
+    mask = (local < revealed(chunk.classes).to(tl.int32) * SHAPE.sub_centers)[:, None] & (column < SHAPE.depth)[None, :]
+    place = row * problem.weight_strides[0] + widened(column, SHAPE.wide)[None, :] * problem.weight_strides[1]
+    return tl.load(weight + place, mask, other=0).to(SHAPE.real), row, mask
+
+
+@triton.jit
+def loss_norms_kernel(
+    weight: tl.tensor,
+    inverse_norms: tl.tensor,
+    centres: tl.tensor,
+    problem: Problem,
+    chunk: Chunk,
+    SHAPE: tl.constexpr,
+    CENTRES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A program owns CENTRES centres. It writes their inverse norms, their normalised copies, or both."""
+    local = tl.program_id(0) * CENTRES + tl.arange(0, CENTRES)
+    squares = tl.zeros((CENTRES, DEPTH), SHAPE.real)
+    for first in range(0, SHAPE.depth, DEPTH):
+        w = _load_weight(weight, local, first + tl.arange(0, DEPTH), problem, chunk, SHAPE)[0]
+        squares += w * w
+    inverse = inverse_norm(tl.sum(squares, 1))
+    exists = local < revealed(chunk.classes).to(tl.int32) * SHAPE.sub_centers
+    if inverse_norms is not None:
+        tl.store(_norm_places(inverse_norms, local, chunk, SHAPE)[0], inverse, exists)
+    if centres is not None:
+        for first in range(0, SHAPE.padded_depth, DEPTH):
+            column = first + tl.arange(0, DEPTH)
+            unit = _load_weight(weight, local, column, problem, chunk, SHAPE)[0] * inverse[:, None]
+            place = widened(local, SHAPE.wide)[:, None] * SHAPE.padded_depth + column[None, :]
+            tl.store(centres + place, unit, exists[:, None] & (column < SHAPE.padded_depth)[None, :])
+
+
+@triton.jit
+def _cosines(
+    units: tl.tensor,
+    centres: tl.tensor,
+    inverse_norms: tl.tensor,
+    row: tl.tensor,
+    local: tl.tensor,
+    factor: tl.tensor,
+    problem: Problem,
+    chunk: Chunk,
+    MAKE_NORMS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """[rows, classes]: `factor` times each class's largest cosine, and the sub-centre that has it."""
+    row = tl.minimum(row, revealed(problem.rows).to(tl.int32) - 1)
+    best = tl.zeros((row.shape[0], local.shape[0]), SHAPE.real)
+    winner = tl.zeros(best.shape, tl.int32)
+    for sub in range(SHAPE.sub_centers):
+        centre = local * SHAPE.sub_centers + sub
+        places, exists = _norm_places(inverse_norms, centre, chunk, SHAPE)
+        if SHAPE.direct and not MAKE_NORMS:
+            inverse = tl.load(places, exists, other=0)
+        sums = tl.zeros(best.shape, SHAPE.real)
+        squares = tl.zeros((local.shape[0], DEPTH // 8), SHAPE.real)
+        for first in range(0, SHAPE.padded_depth, DEPTH):
+            w = _load_centres(centres, centre, first, problem, chunk, DEPTH, SHAPE)
+            e = _load_rows(units, row, SHAPE.padded_depth, first, DEPTH, SHAPE)
+            sums = product(e, tl.trans(w), sums, SHAPE.precision)
+            if MAKE_NORMS:  # saves a pass over the weight, which is most of the time at a small batch
+                pieces = tl.reshape(w, (local.shape[0], DEPTH // 8, 8)).to(SHAPE.real)
+                squares += tl.sum(pieces * pieces, 2)
+        if MAKE_NORMS:
+            inverse = inverse_norm(tl.sum(squares, 1))
+            tl.store(places, inverse, exists)
+        if SHAPE.sub_centers == 1:
+            best = sums * ((inverse * factor)[None, :] if SHAPE.direct else factor)
+        else:
+            if SHAPE.direct:
+                sums *= inverse[None, :]
+            wins = (sub == 0) | (sums > best) | (sums != sums)
+            best, winner = tl.where(wins, sums, best), tl.where(wins, sub, winner)
+    if SHAPE.sub_centers > 1:
+        best *= factor
+    return best, winner
+
+
+@triton.jit
+def loss_statistics_kernel(
+    units: tl.tensor,
+    centres: tl.tensor,
+    inverse_norms: tl.tensor,
+    targets: tl.tensor,
+    scale: tl.tuple,
+    statistics: tl.tensor,
+    problem: Problem,
+    chunk: Chunk,
+    splits: int,
+    SHAPE: tl.constexpr,
+    MAKE_NORMS: tl.constexpr,
+    ROWS: tl.constexpr,
+    CLASSES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A program owns ROWS rows and every `splits`-th tile of classes.
+
+    `statistics` [B, splits, 3] keeps the largest logit, the sum of exponentials below it, and the sum of the logits.
+    """
+    rows, classes = revealed(problem.rows).to(tl.int32), revealed(chunk.classes).to(tl.int32)
+    first, splits = revealed(chunk.first).to(tl.int32), revealed(splits).to(tl.int32)
+    split = tl.program_id(0) // tl.cdiv(rows, ROWS)
+    row = tl.program_id(0) % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
+    label = tl.load(targets + row, row < rows, other=-1) - first
+    factor = read_parameter(scale, split, split >= 0, SHAPE.real) * tl.full((), LOG2_E, SHAPE.real)
+    place, resumed = statistics + (row.to(tl.int64) * splits + split) * 3, (row < rows) & (first > 0)
+    top, sums, plain = tl.load(place, resumed, -1e30), tl.load(place + 1, resumed, 0), tl.load(place + 2, resumed, 0)
+    for start in range(split * CLASSES, classes, splits * CLASSES):
+        local = start + tl.arange(0, CLASSES)
+        logits, _ = _cosines(
+            units, centres, inverse_norms, row, local, factor, problem, chunk, MAKE_NORMS, DEPTH, SHAPE
+        )
+        other = (local < classes)[None, :] & (local[None, :] != label[:, None])
+        if SHAPE.smoothed:
+            plain += tl.sum(tl.where(other, logits, 0.0), 1)
+        logits = tl.where(other, logits, -float("inf"))
+        higher = tl.maximum(top, tl.max(logits, 1))
+        sums = sums * tl.exp2(top - higher) + tl.sum(tl.exp2(logits - higher[:, None]), 1)
+        top = higher
+    tl.debug_barrier()  # several threads read each of these entries above
+    tl.store(place, top, row < rows)
+    tl.store(place + 1, sums, row < rows)
+    tl.store(place + 2, plain, row < rows)
+
+
+@triton.jit
+def _store_centre_gradient(
+    weight: tl.tensor,
+    weight_grad: tl.tensor,
+    sums: tl.tensor,
+    radial: tl.tensor,
+    inverse: tl.tensor,
+    factor: tl.tensor,
+    local: tl.tensor,
+    column: tl.tensor,
+    problem: Problem,
+    chunk: Chunk,
+    SHAPE: tl.constexpr,
+) -> None:
+    """Take the gradient of the unit centres back through their normalisation."""
+    w, row, mask = _load_weight(weight, local, column, problem, chunk, SHAPE)
+    sums *= factor if SHAPE.direct else (factor * inverse)[:, None]
+    grad = sums - w * (radial * factor * inverse * radial_share(inverse))[:, None]
+    tl.store(weight_grad + (row * SHAPE.depth + column[None, :]), grad, mask)
+
+
+@triton.jit
+def loss_logits_backward_kernel(
+    units: tl.tensor,
+    centres: tl.tensor,
+    inverse_norms: tl.tensor,
+    targets: tl.tensor,
+    row_terms: tl.tensor,
+    scale: tl.tuple,
+    boost: tl.tensor,
+    weight: tl.tensor,
+    logit_grads: tl.tensor,
+    radials: tl.tensor,
+    weight_grad: tl.tensor,
+    problem: Problem,
+    chunk: Chunk,
+    SHAPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    CLASSES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A program recomputes a tile of logits and writes their gradients to `logit_grads` [B, width].
+
+    `radials` [row tiles, width] gets each centre's Σ gradient · cosine. Where one tile holds all rows, `weight_grad`
+    may be given instead: the centres' gradient is then finished here, while they are still in the cache.
+    """
+    rows, classes = revealed(problem.rows).to(tl.int32), revealed(chunk.classes).to(tl.int32)
+    row_tile = tl.program_id(0) % tl.cdiv(rows, ROWS)
+    row = row_tile * ROWS + tl.arange(0, ROWS)
+    local = tl.program_id(0) // tl.cdiv(rows, ROWS) * CLASSES + tl.arange(0, CLASSES)
+    label = tl.load(targets + row, row < rows, other=-1) - revealed(chunk.first).to(tl.int32)
+    log2_e, gain = tl.full((), LOG2_E, SHAPE.real), tl.load(boost) if SHAPE.boosted else 1.0
+    log_sum = tl.load(row_terms + 3 * row, row < rows, other=0) * log2_e
+    share = tl.load(row_terms + 3 * row + 1, row < rows, other=0) * gain
+    factor = read_parameter(scale, row_tile, row_tile >= 0, SHAPE.real)
+    cosines, winner = _cosines(units, centres, inverse_norms, row, local, 1.0, problem, chunk, False, DEPTH, SHAPE)
+    grads = share[:, None] * tl.exp2(tl.minimum(cosines * (factor * log2_e) - log_sum[:, None], 8.0))
+    if SHAPE.smoothed:
+        grads -= (tl.load(row_terms + 3 * row + 2, row < rows, other=0) * gain)[:, None]
+    grads = tl.where((local < classes)[None, :] & (local[None, :] != label[:, None]), grads, 0.0)
+    for sub in range(SHAPE.sub_centers):
+        centre = local * SHAPE.sub_centers + sub
+        own = grads if SHAPE.sub_centers == 1 else tl.where(winner == sub, grads, 0.0)
+        radial = tl.sum(own * cosines, 0)
+        if radials is not None:
+            tl.store(radials + widened(row_tile, SHAPE.wide) * chunk.width + centre, radial)
+        places, exists = _norm_places(inverse_norms, centre, chunk, SHAPE)
+        inverse = tl.load(places, exists, other=0)
+        rounded = (own * inverse[None, :] if SHAPE.direct else own).to(units.dtype.element_ty)
+        if logit_grads is not None:
+            place = widened(row, SHAPE.wide)[:, None] * chunk.width + centre[None, :]
+            tl.store(logit_grads + place, rounded, (row < rows)[:, None])
+        if weight_grad is not None:
+            for first in range(0, SHAPE.depth, DEPTH):
+                e = _load_rows(units, tl.minimum(row, rows - 1), SHAPE.padded_depth, first, DEPTH, SHAPE)
+                sums = product(tl.trans(rounded), e, tl.zeros((CLASSES, DEPTH), SHAPE.real), SHAPE.precision)
+                column = first + tl.arange(0, DEPTH)
+                _store_centre_gradient(
+                    weight, weight_grad, sums, radial, inverse, factor / gain, centre, column, problem, chunk, SHAPE
+                )
+
+
+@triton.jit
+def loss_centres_backward_kernel(
+    units: tl.tensor,
+    logit_grads: tl.tensor,
+    radials: tl.tensor,
+    inverse_norms: tl.tensor,
+    scale: tl.tuple,
+    boost: tl.tensor,
+    weight: tl.tensor,
+    weight_grad: tl.tensor,
+    problem: Problem,
+    chunk: Chunk,
+    row_tiles: int,
+    SHAPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    CLASSES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A program owns CLASSES centres and DEPTH columns of the weight's gradient: logit_gradsᵀ @ units."""
+    ACROSS: tl.constexpr = (SHAPE.depth + DEPTH - 1) // DEPTH
+    rows, program = revealed(problem.rows).to(tl.int32), tl.program_id(0)
+    local, first = program // ACROSS * CLASSES + tl.arange(0, CLASSES), program % ACROSS * DEPTH
+    radial = tl.zeros((8, CLASSES), SHAPE.real)
+    for start in range(0, revealed(row_tiles).to(tl.int32), 8):
+        tile = widened(start + tl.arange(0, 8), SHAPE.wide)[:, None]
+        radial += tl.load(radials + tile * chunk.width + local[None, :], tile < revealed(row_tiles), other=0)
+    radial = tl.sum(radial, 0)
+    sums = tl.zeros((CLASSES, DEPTH), SHAPE.real)
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)
+        place = widened(row, SHAPE.wide)[:, None] * chunk.width + local[None, :]
+        grads = tl.load(logit_grads + place, (row < rows)[:, None], other=0)
+        e = _load_rows(units, tl.minimum(row, rows - 1), SHAPE.padded_depth, first, DEPTH, SHAPE)
+        sums = product(tl.trans(grads), e, sums, SHAPE.precision)
+    places, exists = _norm_places(inverse_norms, local, chunk, SHAPE)
+    factor = read_parameter(scale, program, program >= 0, SHAPE.real) / (tl.load(boost) if SHAPE.boosted else 1.0)
+    inverse, column = tl.load(places, exists, other=0), first + tl.arange(0, DEPTH)
+    _store_centre_gradient(weight, weight_grad, sums, radial, inverse, factor, local, column, problem, chunk, SHAPE)
+
+
+@triton.jit
+def loss_embeddings_backward_kernel(
+    logit_grads: tl.tensor,
+    centres: tl.tensor,
+    partial: tl.tensor,
+    problem: Problem,
+    chunk: Chunk,
+    splits: int,
+    SHAPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    CLASSES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """A program owns a tile of `partial` [splits, B, depth], and adds logit_grads @ centres over its share of them."""
+    ACROSS: tl.constexpr = (SHAPE.depth + DEPTH - 1) // DEPTH
+    rows, splits, program = revealed(problem.rows).to(tl.int32), revealed(splits).to(tl.int32), tl.program_id(0)
+    first, split = program % ACROSS * DEPTH, program // ACROSS // tl.cdiv(rows, ROWS)
+    row = program // ACROSS % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
+    column = (first + tl.arange(0, DEPTH))[None, :]
+    grad_rows = logit_grads + widened(tl.minimum(row, rows - 1), SHAPE.wide)[:, None] * chunk.width
+    sums = tl.zeros((ROWS, DEPTH), SHAPE.real)
+    for tile in range(split, tl.cdiv(revealed(chunk.classes).to(tl.int32) * SHAPE.sub_centers, CLASSES), splits):
+        local = tile * CLASSES + tl.arange(0, CLASSES)
+        w = _load_centres(centres, local, first, problem, chunk, DEPTH, SHAPE)
+        sums = product(tl.load(grad_rows + local[None, :]), w, sums, SHAPE.precision)
+    place = partial + (widened(split * rows + row, SHAPE.wide)[:, None] * SHAPE.depth + column)
+    mask = (row < rows)[:, None] & (column < SHAPE.depth)
+    tl.store(place, sums + tl.load(place, mask & (revealed(chunk.first) > 0), other=0), mask)

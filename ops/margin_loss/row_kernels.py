@@ -1,0 +1,320 @@
+"""The kernels that work row by row. The label's entry is handled here alone, in full precision.
+
+`problem` is a `Problem`, `values` holds the margin, cosine margin and scale for `read_parameter`, and SHAPE is a `Shape`.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..blocks import exact, revealed, root, widened
+from ..margin.kernels import read_label, read_parameter, target
+from . import spec
+
+EPSILON = tl.constexpr(spec.EPSILON)
+BLOCK = tl.constexpr(512)
+
+
+class Shape(NamedTuple):
+    """What is compiled in."""
+
+    depth: int
+    padded_depth: int  # of the operands: a multiple of 16, filled with zeros
+    sub_centers: int
+    fallback: str
+    straight_through: bool
+    smoothed: bool
+    sharded: bool
+    direct: bool  # the products read the weight itself, so a centre's norm is a factor on its column
+    boosted: bool  # float16 operands: logit gradients are scaled up to the type's range
+    real: Any
+    precision: str
+    wide: bool
+
+
+class Problem(NamedTuple):
+    """Counts and the labels' stride (all `launch.opaque`), strides, and reals (`launch.float_parts`)."""
+
+    rows: Any
+    classes: Any
+    label_stride: Any
+    embedding_strides: Any
+    weight_strides: Any
+    smoothing: Any
+    smoothing_per_class: Any
+
+
+@triton.jit
+def inverse_norm(squares: tl.tensor) -> tl.tensor:
+    """0 for a zero vector, which so has cosine 0 and no gradient."""
+    norm, least = root(squares), tl.full((), EPSILON, squares.dtype)
+    return tl.where(norm == 0, 0.0, 1 / tl.where(norm < least, least, norm))
+
+
+@triton.jit
+def radial_share(inverse: tl.tensor) -> tl.tensor:
+    """What turns a vector into the direction that its gradient loses: nothing, if its norm was clamped."""
+    return tl.where(inverse > 0.999999 / EPSILON, 0.0, inverse)
+
+
+@triton.jit
+def _vector(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, strides: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+    place = widened(row, SHAPE.wide) * strides[0] + widened(column, SHAPE.wide) * strides[1]
+    return tl.load(matrix + place, mask=column < SHAPE.depth, other=0).to(SHAPE.real)
+
+
+@triton.jit
+def _label(labels: tl.tensor, row: tl.tensor, problem: Problem, SHAPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The label (-1 without a target here), whether the row counts, and whether it is bad."""
+    inside = row < revealed(problem.rows)
+    label, beyond = read_label(labels + row * revealed(problem.label_stride), inside, revealed(problem.classes))
+    if SHAPE.sharded:
+        counts, bad = (label >= 0) | beyond, beyond & ~beyond
+    else:
+        counts, bad = label >= 0, beyond
+    return label.to(tl.int32), counts, bad
+
+
+@triton.jit
+def _nearest_centre(
+    embeddings: tl.tensor, weight: tl.tensor, row: tl.tensor, label: tl.tensor, problem: Problem, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The label's nearest centre, its cosine, and 1/norm of the embedding and of that centre."""
+    first = tl.maximum(label, 0) * SHAPE.sub_centers
+    centre, best = first, tl.zeros((), SHAPE.real)
+    own_inverse, centre_inverse = best, best
+    for sub in range(SHAPE.sub_centers):
+        own, other, both = (
+            tl.zeros((BLOCK,), SHAPE.real),
+            tl.zeros((BLOCK,), SHAPE.real),
+            tl.zeros((BLOCK,), SHAPE.real),
+        )
+        for start in range(0, SHAPE.depth, BLOCK):
+            e = _vector(embeddings, row, start + tl.arange(0, BLOCK), problem.embedding_strides, SHAPE)
+            w = _vector(weight, first + sub, start + tl.arange(0, BLOCK), problem.weight_strides, SHAPE)
+            own, other, both = own + e * e, other + w * w, both + e * w
+        own_inverse, inverse = inverse_norm(tl.sum(own)), inverse_norm(tl.sum(other))
+        cosine = tl.sum(both) * own_inverse * inverse
+        wins = (sub == 0) | (cosine > best) | (cosine != cosine)
+        centre, best = tl.where(wins, first + sub, centre), tl.where(wins, cosine, best)
+        centre_inverse = tl.where(wins, inverse, centre_inverse)
+    return centre, best, own_inverse, centre_inverse
+
+
+@triton.jit
+def _label_logit(cosine: tl.tensor, row: tl.tensor, values: tl.tuple, SHAPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The label's logit before the scale, its derivatives by the cosine and the margin, and the scale."""
+    margin = read_parameter(values[0], widened(row, SHAPE.wide), row >= 0, SHAPE.real)
+    value, by_cosine, by_margin = target(cosine, margin, SHAPE.fallback, SHAPE.straight_through)
+    value -= read_parameter(values[1], widened(row, SHAPE.wide), row >= 0, SHAPE.real)
+    return value, by_cosine, by_margin, read_parameter(values[2], row, row >= 0, SHAPE.real)
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    rounded = 1 + small  # log1p, so that a well-classified row's loss keeps its digits
+    return tl.where(x > 0, x, 0.0) + tl.where(rounded == 1, small, tl.log(rounded) * (small / (rounded - 1)))
+
+
+@triton.jit
+def _upstream(grads: tl.tuple, divisor: tl.tensor, row: tl.tensor, counts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """The gradients of a row's loss and of its log-sum-exp."""
+    row = widened(row, SHAPE.wide)
+    by_loss = read_parameter(grads[0], row, counts, SHAPE.real) / tl.load(divisor)
+    return tl.where(counts, by_loss, 0.0), tl.where(counts, read_parameter(grads[1], row, counts, SHAPE.real), 0.0)
+
+
+@triton.jit
+def loss_prepare_kernel(
+    embeddings: tl.tensor,
+    weight: tl.tensor,
+    labels: tl.tensor,
+    values: tl.tuple,
+    others: tl.tensor,
+    divisor: tl.tensor,
+    grads: tl.tuple,
+    units: tl.tensor,
+    targets: tl.tensor,
+    row_terms: tl.tensor,
+    boost: tl.tensor,
+    problem: Problem,
+    SHAPE: tl.constexpr,
+) -> None:
+    """A program owns a row. It writes the unit embedding (zero if the row does not count) and the label.
+
+    Forward, `row_terms` [B, 3] starts with the label's logit. Backward it gets (log-sum-exp, a, u), where another
+    class's logit has the gradient a·softmax − u.
+    """
+    row = tl.program_id(0)
+    label, counts, _ = _label(labels, row, problem, SHAPE)
+    _, cosine, inverse, _ = _nearest_centre(embeddings, weight, row, label, problem, SHAPE)
+    for start in range(0, SHAPE.padded_depth, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        unit = tl.where(counts, _vector(embeddings, row, column, problem.embedding_strides, SHAPE) * inverse, 0.0)
+        tl.store(units + widened(row, SHAPE.wide) * SHAPE.padded_depth + column, unit, column < SHAPE.padded_depth)
+    tl.store(targets + row, label)
+    value, _, _, scale = _label_logit(cosine, row, values, SHAPE)
+    if grads is None:
+        tl.store(row_terms + 3 * row, value * scale)
+    else:
+        rest = tl.load(others + row)
+        log_sum = tl.where(label >= 0, value * scale + _softplus(rest - value * scale), rest)
+        by_loss, by_log_sum = _upstream(grads, divisor, row, counts, SHAPE)
+        tl.store(row_terms + 3 * row, tl.where(counts, log_sum, 0.0))
+        tl.store(row_terms + 3 * row + 1, by_loss + by_log_sum)
+        tl.store(row_terms + 3 * row + 2, by_loss * exact(problem.smoothing_per_class, SHAPE.real))
+        if SHAPE.boosted:  # noqa: SIM102
+            if row == 0:
+                largest = tl.zeros((BLOCK,), SHAPE.real)
+                for first in range(0, revealed(problem.rows).to(tl.int32), BLOCK):
+                    each = first + tl.arange(0, BLOCK)
+                    a, b = _upstream(grads, divisor, each, _label(labels, each, problem, SHAPE)[1], SHAPE)
+                    largest = tl.maximum(largest, tl.abs(a) + tl.abs(b))
+                tl.store(boost, 16384 / tl.maximum(tl.max(largest), 1e-30))
+
+
+@triton.jit
+def loss_finish_kernel(
+    labels: tl.tensor,
+    row_terms: tl.tensor,
+    statistics: tl.tensor,
+    losses: tl.tensor,
+    log_sums: tl.tensor,
+    others: tl.tensor,
+    divisor: tl.tensor,
+    problem: Problem,
+    splits: int,
+    MEAN: tl.constexpr,
+    SHAPE: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """A program owns ROWS rows, and joins their `statistics` [B, splits, 3] with the label's logit."""
+    rows = revealed(problem.rows).to(tl.int32)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    split = tl.arange(0, SPLITS)[None, :]
+    mask = (row < rows)[:, None] & (split < revealed(splits))
+    place = statistics + (row[:, None] * revealed(splits) + split) * 3
+    tops = tl.load(place, mask, other=-1e30)
+    top = tl.max(tops, 1)
+    rest = top + tl.log2(tl.sum(tl.load(place + 1, mask, other=0) * tl.exp2(tops - top[:, None]), 1))
+    ln2 = tl.full((), 0.6931471805599453, SHAPE.real)
+    rest *= ln2
+    label, counts, bad = _label(labels, row, problem, SHAPE)
+    logit = tl.where(label >= 0, tl.load(row_terms + 3 * row, row < rows, other=0), 0.0)
+    loss = tl.where(label >= 0, _softplus(rest - logit), rest)
+    tl.store(log_sums + row, tl.where(counts, loss + logit, 0.0), row < rows)
+    tl.store(others + row, rest, row < rows)
+    if SHAPE.smoothed:
+        every = tl.sum(tl.load(place + 2, mask, other=0), 1) * ln2 + logit
+        loss += exact(problem.smoothing, SHAPE.real) * logit - exact(problem.smoothing_per_class, SHAPE.real) * every
+    counted = tl.zeros((BLOCK,), tl.int32)
+    if MEAN:
+        for first in range(0, rows, BLOCK):
+            counted += _label(labels, first + tl.arange(0, BLOCK), problem, SHAPE)[1].to(tl.int32)
+    share = tl.maximum(tl.sum(counted), 1).to(SHAPE.real)
+    tl.store(losses + row, tl.where(counts, loss / share, tl.where(bad, float("nan"), 0.0)), row < rows)
+    tl.store(divisor, share, tl.program_id(0) == 0)
+
+
+@triton.jit
+def loss_rows_backward_kernel(
+    embeddings: tl.tensor,
+    weight: tl.tensor,
+    labels: tl.tensor,
+    values: tl.tuple,
+    others: tl.tensor,
+    divisor: tl.tensor,
+    grads: tl.tuple,
+    boost: tl.tensor,
+    partial: tl.tensor,
+    embedding_grad: tl.tensor,
+    value_grads: tl.tuple,
+    targets: tl.tensor,
+    label_terms: tl.tensor,
+    problem: Problem,
+    splits: int,
+    SHAPE: tl.constexpr,
+) -> None:
+    """A program owns a row, and adds the label's term to the other classes' `partial` [splits, B, depth].
+
+    It leaves the label's centre in `targets`, and that centre's gradient in `label_terms` [B, depth].
+    """
+    row = tl.program_id(0)
+    label, counts, _ = _label(labels, row, problem, SHAPE)
+    centre, cosine, inverse, centre_inverse = _nearest_centre(embeddings, weight, row, label, problem, SHAPE)
+    value, by_cosine, by_margin, scale = _label_logit(cosine, row, values, SHAPE)
+    by_loss, by_log_sum = _upstream(grads, divisor, row, counts, SHAPE)
+    gap = tl.load(others + row) - value * scale
+    miss = tl.exp(-_softplus(-gap))  # 1 - softmax, without the cancellation
+    smoothing = exact(problem.smoothing, SHAPE.real) - exact(problem.smoothing_per_class, SHAPE.real)
+    by_logit = by_log_sum * tl.exp(-_softplus(gap)) - by_loss * (miss - smoothing)
+    has = label >= 0
+    tl.store(value_grads[0] + row, tl.where(has, by_logit * scale * by_margin, 0.0))
+    tl.store(value_grads[1] + row, tl.where(has, -by_logit * scale, 0.0))
+    tl.store(targets + row, tl.where(has, centre, -1))
+    pull, own = by_logit * by_cosine * scale, widened(row, SHAPE.wide) * SHAPE.depth
+    along = tl.zeros((BLOCK,), SHAPE.real)
+    if partial is not None:
+        restore = 1 / tl.load(boost) if SHAPE.boosted else 1.0
+        for start in range(0, SHAPE.depth, BLOCK):
+            column = start + tl.arange(0, BLOCK)
+            sums = tl.zeros((16, BLOCK), SHAPE.real)
+            for first in range(0, revealed(splits).to(tl.int32), 16):
+                split = first + tl.arange(0, 16)[:, None]
+                place = own + split * revealed(problem.rows) * SHAPE.depth + column[None, :]
+                sums += tl.load(partial + place, (split < revealed(splits)) & (column < SHAPE.depth)[None, :], other=0)
+            rest = tl.sum(sums, 0) * restore
+            along += rest * _vector(embeddings, row, column, problem.embedding_strides, SHAPE)
+            tl.debug_barrier()  # every thread has read the first split before it is overwritten
+            tl.store(partial + own + column, rest, column < SHAPE.depth)
+        tl.debug_barrier()
+    radial = tl.sum(along) * inverse
+    tl.store(value_grads[2] + row, tl.where(counts, radial, 0.0) + tl.where(has, by_logit * value, 0.0))
+    for start in range(0, SHAPE.depth, BLOCK):
+        column = start + tl.arange(0, BLOCK)
+        e = _vector(embeddings, row, column, problem.embedding_strides, SHAPE)
+        w = _vector(weight, centre, column, problem.weight_strides, SHAPE)
+        if partial is not None:
+            outward = e * radial_share(inverse)
+            grad = scale * (tl.load(partial + own + column, column < SHAPE.depth, other=0) - radial * outward)
+            grad += tl.where(has, pull * (w * centre_inverse - cosine * outward), 0.0)
+            tl.store(embedding_grad + own + column, tl.where(counts, grad * inverse, 0.0), column < SHAPE.depth)
+        if label_terms is not None:
+            term = pull * centre_inverse * (e * inverse - cosine * w * radial_share(centre_inverse))
+            tl.store(label_terms + own + column, term, column < SHAPE.depth)
+
+
+@triton.jit
+def loss_labels_backward_kernel(
+    targets: tl.tensor, label_terms: tl.tensor, weight_grad: tl.tensor, problem: Problem, SHAPE: tl.constexpr
+) -> None:
+    """The first row with a given centre adds the terms of all such rows to its gradient, in row order: no atomics."""
+    row, rows = tl.program_id(0), revealed(problem.rows).to(tl.int32)
+    centre = tl.load(targets + row)
+    leader = _next_row(targets, centre, 0, rows)
+    if (centre >= 0) & (leader == row):
+        for start in range(0, SHAPE.depth, BLOCK):
+            column = start + tl.arange(0, BLOCK)
+            place = weight_grad + widened(centre, SHAPE.wide) * SHAPE.depth + column
+            sums = tl.load(place, column < SHAPE.depth, other=0).to(SHAPE.real)
+            member = row
+            while member < rows:
+                sums += tl.load(
+                    label_terms + widened(member, SHAPE.wide) * SHAPE.depth + column, column < SHAPE.depth, 0
+                )
+                member = _next_row(targets, centre, member + 1, rows)
+            tl.store(place, sums, column < SHAPE.depth)
+
+
+@triton.jit
+def _next_row(targets: tl.tensor, centre: tl.tensor, first: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The first row from `first` on with this centre, or `rows`."""
+    found, start = rows, first + tl.zeros_like(rows)
+    while start < found:
+        row = start + tl.arange(0, 2 * BLOCK)
+        found = tl.min(tl.where(tl.load(targets + row, row < rows, other=-2) == centre, row, rows))
+        start += 2 * BLOCK
+    return found

@@ -1,0 +1,1 @@
+"""Bucketed one-hot, with the surrogate gradient of MyCaffe."""

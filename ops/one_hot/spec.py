@@ -1,0 +1,90 @@
+"""Options, checks and output shapes. The primitives always append the bucket axis."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from ..primitive import Array, Framework, Output, Tensor
+
+MOST_BINS = 2**24
+MOST_EDGES = 4097  # explicit edges are compiled into the kernel
+MOST_AXES = 32
+
+
+class Options(NamedTuple):
+    bins: int
+    min: float
+    max: float
+    edges: tuple[float, ...]  # empty for equal buckets
+
+
+def options(bins: Any, least: float, most: float) -> Options:
+    if isinstance(bins, np.ndarray):
+        bins = bins.tolist()
+    if isinstance(bins, (list, tuple, range)):
+        edges = tuple(_edge(edge) for edge in bins)
+        checks.within("the number of edges in bins", len(edges), 2, MOST_EDGES)
+        result = Options(len(edges) - 1, 0.0, 1.0, edges)
+    elif checks.is_integer(bins):
+        result = Options(int(bins), checks.real("min", least), checks.real("max", most), ())
+    else:
+        raise TypeError(f"bins must be an integer or a host sequence of edges, got {type(bins).__name__}")
+    _check(result)
+    return result
+
+
+def _edge(value: Any) -> float:
+    if not checks.is_real(value):
+        raise TypeError(f"the edges in bins must be real numbers, got {type(value).__name__}")
+    return float(value)
+
+
+def _check(options: Options) -> None:
+    checks.within("bins", options.bins, 1, MOST_BINS)
+    if not 0 < (options.max - options.min) * options.bins < math.inf:
+        raise ValueError(f"max must be above min, by a finite amount, got min={options.min} and max={options.max}")
+    edges = options.edges
+    if edges and (len(edges) != options.bins + 1 or not all(edges[i] < edges[i + 1] for i in range(options.bins))):
+        raise ValueError(f"bins must hold {options.bins + 1} rising edges, got {list(edges)}")
+
+
+def inner_edges(options: Options) -> np.ndarray:
+    """The float64 edges between buckets: a value's bucket is the number of these at or below it."""
+    if options.edges:
+        return np.array(options.edges[1:-1], np.float64)
+    return options.min + np.arange(1, options.bins) * (options.max - options.min) / options.bins
+
+
+def bucket_one_hot(
+    xp: Framework, x: Tensor, bins: int | Sequence[float], least: float, most: float, axis: int | None, min_axes: int
+) -> Tensor:
+    checks.array(xp, "x", x)
+    checks.within("min_axes", checks.integer("min_axes", min_axes), 0, MOST_AXES)
+    rank = x.ndim + 1
+    if axis is not None:
+        rank, axis = x.ndim, checks.axis(checks.integer("axis", axis), x.ndim)
+        if any(n != 1 for n in x.shape[axis:]):
+            raise ValueError(f"x must have size 1 from axis {axis} on, got shape {list(x.shape)}")
+        x = x.reshape(x.shape[:axis])
+    (hot,) = xp.call("bucket_one_hot", (x, None), options(bins, least, most))
+    ones = max(rank, min_axes) - hot.ndim
+    return hot.reshape((*hot.shape, *(1,) * ones)) if ones else hot
+
+
+def outputs(options: Options, x: Array, tangent: Array | None) -> list[Output]:
+    """With a tangent, the result is the surrogate's forward form: ±tangent / bins."""
+    _check(options)
+    checks.dtype("x", x)
+    if tangent is not None:
+        checks.dtype("tangent", tangent)
+        checks.shape("tangent", tangent, *x.shape)
+    return [Output((*x.shape, options.bins), x.dtype)]
+
+
+def backward_outputs(options: Options, x: Array, grad: Array) -> list[Output]:
+    checks.dtype("grad", grad)
+    checks.shape("grad", grad, *outputs(options, x, None)[0].shape)
+    return [Output(x.shape, x.dtype)]

@@ -1,0 +1,1 @@
+"""Power: (shift + scale·x)^power."""

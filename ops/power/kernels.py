@@ -1,0 +1,60 @@
+"""The Power kernel, forward and backward."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from ..blocks import load_block, offsets, root, store_block, widened
+
+
+@triton.jit
+def _by_multiplying(base: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
+    """base^(HALVES / 2). The reciprocal comes first, so nothing overflows on the way to a small result."""
+    if HALVES % 2 != 0:
+        base = root(base + 0.0)  # adding 0 turns -0 into +0, as pow does
+    if HALVES < 0:
+        base = 1.0 / base
+    value = base
+    for _ in tl.static_range(1, (HALVES if HALVES > 0 else -HALVES) // (2 if HALVES % 2 == 0 else 1)):
+        value *= base
+    return value
+
+
+@triton.jit(do_not_specialize=["count"])
+def power_kernel(
+    x: tl.tensor,
+    grad: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    x_axes: tl.tuple,
+    grad_axes: tl.tuple,
+    factor: tl.float64,
+    power: tl.float64,
+    scale: tl.float64,
+    shift: tl.float64,
+    HALVES: tl.constexpr,
+    REAL: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """out = grad · factor · (shift + scale·x)^power; a program owns BLOCK neighbours of the dense `out`.
+
+    `grad` may be None. HALVES is twice the power where multiplying is exact enough, else None; at 0, x is not read.
+    """
+    start = widened(tl.program_id(0), WIDE) * BLOCK
+    index = start + tl.arange(0, BLOCK)
+    inside, whole = index < count, start + BLOCK <= count
+    value = tl.full((BLOCK,), factor, REAL)
+    if HALVES != 0:
+        base = load_block(x + offsets(index, x_axes), inside, whole)
+    if grad is not None:
+        upstream = load_block(grad + offsets(index, grad_axes), inside, whole)
+    if HALVES != 0:
+        base = tl.full((), shift, REAL) + tl.full((), scale, REAL) * base.to(REAL)
+        if HALVES is None:
+            value *= libdevice.pow(base, tl.full((BLOCK,), power, REAL))
+        else:
+            value *= _by_multiplying(base, HALVES)
+    if grad is not None:
+        value *= upstream.to(REAL)
+    store_block(out + index, value.to(out.dtype.element_ty), inside, whole)

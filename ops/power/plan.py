@@ -1,0 +1,46 @@
+"""Launch plans."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..blocks import TYPES
+from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, size, walk_like
+from ..primitive import ITEM_SIZE, Array, accumulator
+from ..tuning import settings
+from .kernels import power_kernel
+from .spec import BackwardOptions, Options
+
+MOST_MULTIPLICATIONS = 8
+
+
+def power(machine: Machine, options: Options, outputs: Sequence[Array], x: Array) -> Plan:
+    if options.scale == 0:
+        with np.errstate(all="ignore"):
+            constant = float(np.power(options.shift, options.power))
+        return power_backward(machine, BackwardOptions(constant, 0.0, 0.0, 0.0), outputs, x, None)
+    return power_backward(machine, BackwardOptions(1.0, *options), outputs, x, None)
+
+
+def power_backward(
+    machine: Machine, options: BackwardOptions, outputs: Sequence[Array], x: Array, grad: Array | None
+) -> Plan:
+    (out,) = outputs
+    tuned = settings(machine, "power", ITEM_SIZE[x.dtype])
+    block = tuned["bytes"] // ITEM_SIZE[x.dtype]
+    halves = 2 * options.power
+    factors = abs(halves) if halves % 2 else abs(options.power)
+    arguments = {
+        "x": x,
+        "grad": grad,
+        "out": out,
+        "count": size(out),
+        "x_axes": walk_like(x, out),
+        "grad_axes": walk_like(grad, out) if grad else None,
+        **options._asdict(),
+        "HALVES": int(halves) if halves % 1 == 0 and factors <= MOST_MULTIPLICATIONS else None,
+        "REAL": TYPES[accumulator(x.dtype)],
+        "BLOCK": block,
+        "WIDE": needs_wide_offsets((x, grad)),
+    }
+    return Plan(outputs).add(Launch(power_kernel, cdiv(size(out), block), arguments, outputs, tuned["warps"]))

@@ -1,0 +1,41 @@
+"""Options, checks and output shapes."""
+
+from typing import NamedTuple
+
+from .. import checks
+from ..primitive import Array, Framework, Output, Tensor
+
+
+class Options(NamedTuple):
+    power: float
+    scale: float
+    shift: float
+
+
+class BackwardOptions(NamedTuple):
+    """grad · factor · (shift + scale·x)^power: a form that holds the derivative of every order."""
+
+    factor: float
+    power: float
+    scale: float
+    shift: float
+
+
+def options(power: float, scale: float, shift: float) -> Options:
+    return Options(checks.real("power", power), checks.real("scale", scale), checks.real("shift", shift))
+
+
+def power(xp: Framework, x: Tensor, power: float, scale: float, shift: float) -> Tensor:
+    return xp.call("power", (checks.array(xp, "x", x),), options(power, scale, shift))[0]
+
+
+def outputs(options: Options, x: Array) -> list[Output]:
+    checks.dtype("x", x)
+    return [Output(x.shape, x.dtype, like=0)]
+
+
+def backward_outputs(options: BackwardOptions, x: Array, grad: Array) -> list[Output]:
+    checks.dtype("x", x)
+    checks.dtype("grad", grad)
+    checks.shape("grad", grad, *x.shape)
+    return [Output(x.shape, x.dtype, like=0)]

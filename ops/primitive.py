@@ -1,0 +1,153 @@
+"""How an op describes itself to the front ends."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, NamedTuple, Protocol
+
+Tensor = Any
+"""An array of whichever framework is calling."""
+
+ITEM_SIZE = {
+    **dict.fromkeys(("bool", "int8", "uint8"), 1),
+    **dict.fromkeys(("float16", "bfloat16", "int16", "uint16"), 2),
+    **dict.fromkeys(("float32", "int32", "uint32"), 4),
+    **dict.fromkeys(("float64", "int64", "uint64"), 8),
+}
+
+
+class Array(NamedTuple):
+    """An array without its data. Sizes may be symbolic everywhere but in a launch plan."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] = ()
+    slot: int = -1  # place among a call's buffers: inputs, then outputs, then scratch
+    on_host: bool = False  # a 0-d CPU array beside GPU arrays: it reaches the kernel as its float64 `float_parts`
+
+
+class Output(NamedTuple):
+    """An array to allocate: contiguous unless one of the last two fields says otherwise."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    channels_last: bool = False
+    like: int | None = None  # the input whose memory order it keeps
+
+
+class Framework(Protocol):
+    """What checks and rules need of PyTorch or JAX."""
+
+    np: Any  # `torch` or `jax.numpy`; rules use only what the two share
+    array_types: tuple[type, ...]
+    array_name: str
+
+    def call(self, name: str, inputs: Sequence[Tensor], options: Any) -> Sequence[Tensor]:
+        """Run a primitive, visibly to every transform."""
+
+    def dtype(self, x: Tensor) -> str: ...
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor: ...
+
+    def arange(self, n: int, beside: Tensor) -> Tensor: ...
+
+    def zeros(self, shape: tuple[int, ...], dtype: str, beside: Tensor) -> Tensor: ...
+
+    def loop(self, function: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Any:
+        """Map `function` over the inputs' first axis, and stack each of its outputs."""
+
+    def scalar(self, value: float, beside: Tensor) -> Tensor:
+        """A 0-d array whose value can change between calls without a recompile."""
+
+
+class Call(NamedTuple):
+    """What a derivative rule knows of a call. Arrays that the primitive did not ask to keep are None."""
+
+    arrays: Sequence[Any]  # an Array for each input that was given
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    options: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Primitive:
+    """One custom op. Its launch plan and NumPy path are the functions of its name in its family's `plan` and `cpu`.
+
+    Rules use None for a zero tangent or gradient, and need not cast their results.
+    """
+
+    name: str
+    family: str
+    inputs: tuple[str, ...]  # "name?" may be None; a last "name[]" takes all remaining inputs
+    options: Any  # a NamedTuple class
+    outputs: Callable[..., Sequence[Output]]  # (options, *arrays): checks the call and gives the shapes
+    # (xp, call, *tangents) -> a tangent per output. None: reverse mode only.
+    jvp: Callable[..., Sequence[Tensor]] | None
+    # (xp, call, needs, *grads) -> a gradient per input. It may not read an input that the primitive is linear in.
+    vjp: Callable[..., Sequence[Tensor]]
+    # (xp, size, options, batched, *inputs) -> outputs, batch axis first; or None to ask for a loop.
+    batch: Callable[..., Sequence[Tensor] | None] | None = None
+    several_outputs: bool = False
+    drops: Callable[[Any], tuple[str, ...]] = lambda options: ()  # inputs that the rules never read
+    keeps_outputs: tuple[int, ...] = ()
+    scalars: tuple[str, ...] = ()  # inputs that may be `on_host`
+    verify: Callable[..., None] | None = None  # (options, arrays, *values): raises on a bad value
+    verified: tuple[int, ...] = ()  # the inputs whose values `verify` gets
+
+    def input_name(self, index: int) -> str:
+        return self.inputs[min(index, len(self.inputs) - 1)].rstrip("?[]")
+
+    def kept(self, options: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+        """The inputs and outputs that the derivative rules may read, with None for the others."""
+        dropped = self.drops(options)
+        return (
+            [None if dropped and self.input_name(i) in dropped else x for i, x in enumerate(inputs)],
+            [x if i in self.keeps_outputs else None for i, x in enumerate(outputs)],
+        )
+
+    def batched(
+        self, xp: Framework, size: int, options: Any, batched: Sequence[bool], inputs: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """The outputs under `vmap`, batch axis first. Errors speak of the shapes that the mapped function sees."""
+        pairs = list(zip(inputs, batched, strict=True))
+        self.outputs(options, *[None if x is None else Array(tuple(x.shape[b:]), xp.dtype(x)) for x, b in pairs])
+        outputs = self.batch(xp, size, options, batched, *inputs) if self.batch else None
+        if outputs is not None:
+            return outputs
+
+        def one(mapped: Sequence[Tensor]) -> Sequence[Tensor]:
+            items = iter(mapped)
+            return xp.call(self.name, [next(items) if b else x for x, b in pairs], options)
+
+        return xp.loop(one, [x for x, b in pairs if b])
+
+    def plan(self, *args: Any) -> Any:
+        """(machine, options, outputs, *inputs) -> Plan. Triton is first imported here."""
+        return getattr(import_module(f"{self.family}.plan"), self.name)(*args)
+
+    def cpu(self, *args: Any) -> None:
+        """(options, outputs, *inputs): fills NumPy arrays."""
+        getattr(import_module(f"{self.family}.cpu"), self.name)(*args)
+
+
+def stacked(xp: Framework, size: int, batched: Sequence[bool], *inputs: Tensor) -> list[Tensor]:
+    """Give every input a leading batch axis."""
+    return [
+        x if x is None or has_axis else xp.np.broadcast_to(x, (size, *x.shape))
+        for x, has_axis in zip(inputs, batched, strict=True)
+    ]
+
+
+def folded(x: Tensor) -> Tensor:
+    """Merge the first two axes."""
+    return None if x is None else x.reshape((x.shape[0] * x.shape[1], *x.shape[2:]))
+
+
+def total(*terms: Tensor) -> Tensor:
+    """The sum of tangents, any of which may be None."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+def accumulator(*dtypes: str) -> str:
+    return "float64" if "float64" in dtypes else "float32"

@@ -1,0 +1,14 @@
+"""Every primitive, by name."""
+
+from .margin import rules as margin
+from .margin_loss import rules as margin_loss
+from .one_hot import rules as one_hot
+from .power import rules as power
+from .roi_align import rules as roi_align
+from .tile import rules as tile
+
+PRIMITIVES = {
+    primitive.name: primitive
+    for family in (margin, margin_loss, one_hot, power, roi_align, tile)
+    for primitive in family.PRIMITIVES
+}

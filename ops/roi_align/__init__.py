@@ -1,0 +1,1 @@
+"""RoIAlign: the Caffe, torchvision and rotated geometries, over one map or several."""

@@ -1,0 +1,189 @@
+"""Launch plans."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..blocks import TYPES
+from ..launch import Launch, Machine, Plan, cdiv, float_parts, needs_wide_offsets, opaque, power_of_two, size
+from ..primitive import ITEM_SIZE, Array, accumulator
+from ..tile.plan import copy
+from ..tuning import settings
+from .geometry import Level, Mode, Table
+from .kernels import roi_gather_kernel, roi_scatter_kernel, roi_strips_kernel
+from .sampling import caffe_limit, least_areas, tap_polynomials
+from .spec import BackwardOptions, Options, nchw
+from .tile_kernels import roi_bounds_kernel, roi_tiles_kernel
+
+BOUNDS_BLOCK = 128
+
+
+def _strides(options: Options, x: Array | None) -> tuple[int, ...] | None:
+    return nchw(options, x.strides) if x else None
+
+
+def _scene(
+    options: Options, boxes: Array, chosen: Array | None, maps: Sequence[Array], *pooled: Array | None
+) -> dict[str, Any]:
+    """The arguments that every kernel takes."""
+    shapes, strides = [nchw(options, x.shape) for x in maps], [nchw(options, x.strides) for x in maps]
+    real = accumulator(maps[0].dtype, boxes.dtype)
+    unit_axis, align = "", 1
+    if shapes[0][1] > 1 and all(steps[1] == 1 for steps in strides):
+        unit_axis = "c"
+        align = math.gcd(16, shapes[0][1], *(steps[axis] for steps in strides for axis in (0, 2, 3)))
+    elif all(steps[3] == 1 for steps in strides):
+        unit_axis = "x"
+    by_x1, by_y1, by_x2, by_y2 = options.derivative
+    mode = Mode(
+        options.geometry,
+        options.height,
+        options.width,
+        options.sampling_ratio,
+        options.aligned,
+        options.clockwise,
+        maximum=options.reduction == "max",
+        taps=4 if options.interpolation == "bicubic" else 2,
+        y_taps=tap_polynomials(options, by_y1 + by_y2),
+        x_taps=tap_polynomials(options, by_x1 + by_x2),
+        derivative=options.derivative,
+        real=TYPES[real],
+        total=TYPES[accumulator(maps[0].dtype)],
+        wide=needs_wide_offsets((boxes, chosen, *maps, *pooled)),
+        unit_axis=unit_axis,
+        align=align,
+    )
+    levels = tuple(
+        Level(
+            *map(opaque, (height, width, n // align, c, y // align, x // align)),
+            *(float_parts(value, real) for value in (scale, caffe_limit(height, scale), caffe_limit(width, scale))),
+        )
+        for (_, _, height, width), (n, c, y, x), scale in zip(shapes, strides, options.scales, strict=True)
+    )
+    table = Table(
+        *map(opaque, (boxes.shape[0], shapes[0][0], *boxes.strides, chosen.strides[0] if chosen else 0)),
+        float_parts(options.pad_ratio, real),
+        tuple(float_parts(min(area, 1e38), real) for area in least_areas(options)),
+    )
+    return {"boxes": boxes, "table": table, "levels": levels, "MODE": mode}
+
+
+def _variant(mode: Mode, dtype: str) -> str:
+    """The tuning table's name for a layout and type."""
+    return "float64" if dtype == "float64" else f"{'nhwc' if mode.unit_axis == 'c' else 'nchw'}{8 * ITEM_SIZE[dtype]}"
+
+
+def _launch(kernel: Any, programs: int, arguments: dict[str, Any], writes: Sequence[Array], warps: int) -> Launch:
+    return Launch(kernel, programs, arguments, writes, warps, fuse_multiply_add=False)
+
+
+def _by_samples(
+    kernel: Any, tuned: dict[str, int], pooled: Sequence[int], arguments: dict[str, Any], writes: Sequence[Array]
+) -> Launch:
+    """A gather or a scatter over a pooled array of NCHW shape `pooled`."""
+    count, channels, height, width = pooled
+    block = power_of_two(channels, most=tuned["channels"])
+    bins = power_of_two(height * width, most=tuned["bins"] * tuned["channels"] // block)
+    arguments |= {"channels": channels, "BINS": bins, "CHANNELS": block}
+    return _launch(
+        kernel, count * cdiv(height * width, bins) * cdiv(channels, block), arguments, writes, tuned["warps"]
+    )
+
+
+def roi_align(
+    machine: Machine,
+    options: Options,
+    outputs: Sequence[Array],
+    boxes: Array,
+    chosen: Array | None,
+    given: Array | None,
+    *maps: Array,
+) -> Plan:
+    out, winners = (*outputs, None)[:2]
+    assert out is not None
+    scene = _scene(options, boxes, chosen, maps, out, given)
+    mode, shape = scene["MODE"], nchw(options, out.shape)
+    variant = _variant(mode, maps[0].dtype)
+    arguments = scene | {"chosen": chosen, "maps": maps, "out": out, "out_strides": _strides(options, out)}
+    tuned = settings(machine, "roi_strips", variant)
+    separable = not mode.maximum and mode.geometry != "rotated"
+    # A single sample per bin leaves most of a footprint's columns unused.
+    if separable and mode.unit_axis == "x" and mode.ratio != 1 and variant != "float64" and tuned["use"]:
+        block = power_of_two(shape[1], least=2, most=tuned["channels"])
+        arguments |= {
+            "channels": shape[1],
+            "PRECISION": machine.float32_products(),
+            "CHANNELS": block,
+            "COLUMNS": tuned["columns"],
+        }
+        programs = shape[0] * cdiv(options.height, 8) * cdiv(options.width, 16) * cdiv(shape[1], block)
+        return Plan(outputs).add(_launch(roi_strips_kernel, programs, arguments, outputs, tuned["warps"]))
+    arguments |= {"given": given, "given_strides": _strides(options, given), "winners": winners}
+    tuned = settings(machine, "roi_gather", variant)
+    if mode.maximum or mode.taps > 2 or mode.wide:  # these hold more per bin, and would spill
+        tuned["bins"] = max(tuned["bins"] // 2, 1)
+    return Plan(outputs).add(_by_samples(roi_gather_kernel, tuned, shape, arguments, outputs))
+
+
+def roi_align_backward(
+    machine: Machine,
+    backward: BackwardOptions,
+    outputs: Sequence[Array],
+    boxes: Array,
+    chosen: Array | None,
+    winners: Array | None,
+    grad: Array,
+) -> Plan:
+    options, plan = backward.forward, Plan(outputs)
+    if not size(grad):
+        plan.zeroed += outputs
+        return plan
+    scene = _scene(options, boxes, chosen, outputs, grad, winners)
+    mode, pooled = scene["MODE"], nchw(options, grad.shape)
+    variant, real = _variant(mode, backward.dtype), accumulator(backward.dtype)
+    arguments = scene | {
+        "grad": grad,
+        "grad_strides": _strides(options, grad),
+        "winners": winners,
+        "winner_strides": _strides(options, winners),
+    }
+    tuned = settings(machine, "roi_tiles", variant)
+    shapes = [nchw(options, x.shape) for x in outputs]
+    tiles = sum(n * cdiv(height, tuned["height"]) * cdiv(width, tuned["width"]) for n, _, height, width in shapes)
+    if machine.deterministic or options.deterministic or _tiles_are_faster(machine, mode, tiles, pooled):
+        bounds = plan.allocate((5, pooled[0]), "int32")
+        block = power_of_two(pooled[1], least=16, most=tuned["channels"])
+        if mode.maximum or mode.wide:
+            block = min(block, 32)
+        # A sum of 16-bit products is as good as the 16-bit result; anything else keeps full precision.
+        operand = grad.dtype if grad.dtype == backward.dtype and not any(options.derivative) else real
+        arguments |= {
+            "bounds": bounds,
+            "maps": tuple(outputs),
+            "channels": pooled[1],
+            "OPERAND": TYPES[operand],
+            "PRECISION": machine.float32_products(),
+            "CHANNELS": block,
+            **{name.upper(): tuned[name] for name in ("height", "width", "scan", "group", "entries")},
+        }
+        first = scene | {"chosen": chosen, "bounds": bounds, "BLOCK": BOUNDS_BLOCK}
+        return plan.add(
+            _launch(roi_bounds_kernel, cdiv(pooled[0], BOUNDS_BLOCK), first, (bounds,), 4),
+            _launch(roi_tiles_kernel, tiles * cdiv(pooled[1], block), arguments, outputs, tuned["warps"]),
+        )
+    sums = [x if x.dtype == real else plan.allocate(x.shape, real, x.strides) for x in outputs]
+    plan.zeroed += sums
+    arguments |= {"chosen": chosen, "maps": tuple(sums)}
+    plan.add(_by_samples(roi_scatter_kernel, settings(machine, "roi_scatter", variant), pooled, arguments, sums))
+    for total, out in zip(sums, outputs, strict=True):
+        if total is not out:
+            plan.add(copy(machine, *(x._replace(shape=(size(x),), strides=(1,)) for x in (total, out))))
+    return plan
+
+
+def _tiles_are_faster(machine: Machine, mode: Mode, tiles: int, pooled: Sequence[int]) -> bool:
+    """Every tile scans every box, so very many tiles favour atomics; so do too few to fill the GPU."""
+    _, channels, height, width = pooled
+    limits = settings(machine, "roi_backward")
+    atomics = height * width * mode.taps**2 * (1 if mode.maximum else (mode.ratio or 2) ** 2)
+    return tiles * cdiv(channels, 64) >= limits["least_tiles"] and tiles <= atomics * limits["tiles_per_atomic"]

@@ -1,0 +1,144 @@
+"""Derivatives and batching.
+
+With its winners fixed, pooling is linear in the maps, and backward is its transpose. A derivative by a box coordinate
+is the same pooling with differentiated weights. So these two primitives hold the derivatives of every order.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..primitive import Call, Framework, Primitive, Tensor, accumulator, folded, stacked, total
+from . import sampling, spec
+
+BOXES, LEVELS, WINNERS, DATA = range(4)
+
+
+def _moved(options: spec.Options) -> list[spec.Options]:
+    """The options for one more derivative by each of x1, y1, x2 and y2."""
+    return [
+        options._replace(derivative=tuple(n + (i == j) for i, n in enumerate(options.derivative))) for j in range(4)
+    ]
+
+
+def _where(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    """The boxes, levels and winners."""
+    boxes, levels, winners = call.inputs[:DATA]
+    return boxes, levels, call.outputs[1] if len(call.outputs) > 1 and call.outputs[1] is not None else winners
+
+
+def _filled(xp: Framework, maps: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    some = next(x for x in maps if x is not None)
+    return [xp.zeros(shape, xp.dtype(some), some) if x is None else x for x, shape in zip(maps, shapes, strict=True)]
+
+
+def _pool(xp: Framework, where: Sequence[Tensor], maps: Sequence[Tensor], options: spec.Options) -> Tensor:
+    return xp.call("roi_align", (*where, *maps), options)[0]
+
+
+def _box_gradient(xp: Framework, where: Sequence[Tensor], maps: Any, grad: Tensor, options: spec.Options) -> Tensor:
+    columns = [(_pool(xp, where, maps, moved) * grad).sum((1, 2, 3)) for moved in _moved(options)]
+    return xp.np.stack([xp.np.zeros_like(columns[0]), *columns], 1)
+
+
+def _jvp(xp: Framework, call: Call, along_boxes: Tensor, _: Tensor, __: Tensor, *along_maps: Tensor) -> list[Tensor]:
+    where, terms = _where(call), []
+    if any(tangent is not None for tangent in along_maps):
+        terms.append(_pool(xp, where, _filled(xp, along_maps, [x.shape for x in call.arrays[DATA:]]), call.options))
+    if along_boxes is not None and call.options.box_grad:
+        for column, moved in enumerate(_moved(call.options), 1):
+            terms.append(_pool(xp, where, call.inputs[DATA:], moved) * along_boxes[:, column][:, None, None, None])
+    return [total(*terms)]
+
+
+def _vjp(xp: Framework, call: Call, needs: Sequence[bool], grad: Tensor, *_: Tensor) -> list[Tensor]:
+    where, options, maps = _where(call), call.options, call.arrays[DATA:]
+    grads = [None] * len(needs)
+    if any(needs[DATA:]):
+        channels_last = tuple(bool(x.strides) and bool(x.strides[1] == 1) and bool(x.shape[1] > 1) for x in maps)
+        backward = spec.BackwardOptions(tuple(n for x in maps for n in x.shape), maps[0].dtype, channels_last, options)
+        grads[DATA:] = xp.call("roi_align_backward", (*where, grad), backward)
+    if needs[BOXES] and options.box_grad:
+        grads[BOXES] = _box_gradient(xp, where, call.inputs[DATA:], grad, options)
+    return grads
+
+
+def _backward_jvp(xp: Framework, call: Call, along_boxes: Tensor, _: Tensor, __: Tensor, along_grad: Tensor) -> Any:
+    where, options, terms = call.inputs[:DATA], call.options, []
+    if along_grad is not None:
+        terms.append(xp.call("roi_align_backward", (*where, along_grad), options))
+    if along_boxes is not None and options.forward.box_grad:
+        for column, moved in enumerate(_moved(options.forward), 1):
+            weighted = call.inputs[DATA] * along_boxes[:, column][:, None, None, None]
+            terms.append(xp.call("roi_align_backward", (*where, weighted), options._replace(forward=moved)))
+    return [total(*per_map) for per_map in zip(*terms, strict=True)]
+
+
+def _backward_vjp(xp: Framework, call: Call, needs: Sequence[bool], *vectors: Tensor) -> list[Tensor]:
+    where, options, sizes = call.inputs[:DATA], call.options.forward, call.options.sizes
+    maps = _filled(xp, vectors, [sizes[i : i + 4] for i in range(0, len(sizes), 4)])
+    return [
+        _box_gradient(xp, where, maps, call.inputs[DATA], options) if needs[BOXES] and options.box_grad else None,
+        None,
+        None,
+        _pool(xp, where, maps, options) if needs[DATA] else None,
+    ]
+
+
+def _on_own_images(xp: Framework, boxes: Tensor, images: int, dtype: str) -> Tensor:
+    """Point each [batch, K, 5] box at its image among batch · `images`; a bad index stays bad."""
+    boxes = xp.cast(boxes, accumulator(xp.dtype(boxes), dtype))
+    index = xp.np.trunc(boxes[..., :1])
+    moved = index + xp.cast(xp.arange(boxes.shape[0], boxes)[:, None, None] * images, xp.dtype(boxes))
+    return xp.np.concatenate([xp.np.where((index >= 0) & (index < images), moved, -1), boxes[..., 1:]], 2)
+
+
+def _batch(xp: Framework, size: int, options: spec.Options, batched: Sequence[bool], *inputs: Tensor) -> list[Tensor]:
+    """The batch folds into the boxes, and into the images if the maps have one."""
+    boxes, levels, winners = stacked(xp, size, batched[:DATA], *inputs[:DATA])
+    maps = list(inputs[DATA:])
+    if any(batched[DATA:]):
+        maps = stacked(xp, size, batched[DATA:], *maps)
+        boxes = _on_own_images(xp, boxes, maps[0].shape[1], xp.dtype(maps[0]))
+        maps = [folded(x) for x in maps]
+    outputs = xp.call("roi_align", (folded(boxes), folded(levels), folded(winners), *maps), options)
+    return [x.reshape((*boxes.shape[:2], *x.shape[1:])) for x in outputs]
+
+
+def _backward_batch(xp: Framework, size: int, options: spec.BackwardOptions, *rest: Any) -> list[Tensor]:
+    boxes, *others = stacked(xp, size, *rest)
+    images = options.sizes[0]
+    sizes = tuple(n * size if axis % 4 == 0 else n for axis, n in enumerate(options.sizes))
+    inputs = [folded(x) for x in (_on_own_images(xp, boxes, images, options.dtype), *others)]
+    grads = xp.call("roi_align_backward", inputs, options._replace(sizes=sizes))
+    return [x.reshape((size, images, *x.shape[1:])) for x in grads]
+
+
+PRIMITIVES = (
+    Primitive(
+        "roi_align",
+        __package__,
+        ("boxes", "levels?", "winners?", "features[]"),
+        spec.Options,
+        spec.outputs,
+        jvp=_jvp,
+        vjp=_vjp,
+        batch=_batch,
+        several_outputs=True,
+        drops=lambda options: () if options.box_grad else ("features",),
+        keeps_outputs=(1,),
+        verify=sampling.verify,
+        verified=(BOXES, LEVELS),
+    ),
+    Primitive(
+        "roi_align_backward",
+        __package__,
+        ("boxes", "levels?", "winners?", "grad"),
+        spec.BackwardOptions,
+        spec.backward_outputs,
+        jvp=_backward_jvp,
+        vjp=_backward_vjp,
+        batch=_backward_batch,
+        several_outputs=True,
+        drops=lambda options: () if options.forward.box_grad else ("grad",),
+    ),
+)

@@ -1,0 +1,218 @@
+"""Options, checks and output shapes. One pair of primitives serves all four RoI functions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from .. import checks
+from ..primitive import Array, Framework, Output, Tensor, accumulator
+
+MOST_BINS = 4096  # per axis
+MOST_RATIO = 256
+MOST_SIDE = 2**22  # float32 still places a sample within half a pixel
+MOST_PIXELS_FOR_WINNERS = 2**30  # an adaptive maximum numbers its samples in int32
+MOST_MAPS = 16
+NO_DERIVATIVE = (0, 0, 0, 0)
+
+
+class Options(NamedTuple):
+    height: int
+    width: int
+    scales: tuple[float, ...]
+    geometry: str = "box"  # or "caffe", or "rotated"
+    sampling_ratio: int = 0  # 0: adaptive
+    aligned: bool = False
+    clockwise: bool = False
+    interpolation: str = "bilinear"
+    pad_ratio: float = 0.0
+    reduction: str = "mean"
+    canonical_scale: float = 224.0
+    canonical_level: float = 4.0
+    box_grad: bool = False
+    derivative: tuple[int, ...] = NO_DERIVATIVE  # how often the result is differentiated by x1, y1, x2 and y2
+    nhwc: bool = False  # the order of the axes, of maps and result alike
+    channels_last: bool = False  # the order in memory, of the result
+    deterministic: bool = False
+
+
+class BackwardOptions(NamedTuple):
+    sizes: tuple[int, ...]  # the maps' shapes, end to end
+    dtype: str
+    maps_channels_last: tuple[bool, ...]
+    forward: Options
+
+
+def _bins(output_size: Any) -> tuple[int, int]:
+    pair = (output_size, output_size) if checks.is_integer(output_size) else output_size
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise TypeError(f"output_size must be an integer or (height, width), got {output_size!r}")
+    return checks.integer("output_size", pair[0]), checks.integer("output_size", pair[1])
+
+
+def caffe_options(
+    output_size: Any, spatial_scale: float, pad_ratio: float, interpolation: str, multi_interpolate: bool
+) -> Options:
+    several = checks.flag("multi_interpolate", multi_interpolate)
+    reduction = "max" if several else "mean"
+    options = box_options(output_size, spatial_scale, 2 if several else 1, False, interpolation, pad_ratio, reduction)
+    return Options(*options[:3], "caffe", *options[4:])
+
+
+def rotated_options(
+    output_size: Any, spatial_scale: float, sampling_ratio: int, aligned: bool, clockwise: bool
+) -> Options:
+    options = box_options(output_size, spatial_scale, sampling_ratio, aligned)
+    return Options(*options[:3], "rotated", options.sampling_ratio, aligned, checks.flag("clockwise", clockwise))
+
+
+def box_options(
+    output_size: Any,
+    spatial_scale: float,
+    sampling_ratio: int,
+    aligned: bool,
+    interpolation: str = "bilinear",
+    pad_ratio: float = 0.0,
+    reduction: str = "mean",
+    box_grad: bool = False,
+) -> Options:
+    options = Options(
+        *_bins(output_size),
+        (checks.real("spatial_scale", spatial_scale),),
+        aligned=checks.flag("aligned", aligned),
+        sampling_ratio=max(checks.integer("sampling_ratio", sampling_ratio), 0),
+        interpolation=checks.choice("interpolation", interpolation, ("bilinear", "bicubic")),
+        pad_ratio=checks.real("pad_ratio", pad_ratio),
+        reduction=checks.choice("reduction", reduction, ("mean", "max")),
+        box_grad=checks.flag("box_grad", box_grad),
+    )
+    _check_ranges(options)
+    return options
+
+
+def over_scales(options: Options, scales: Sequence[float], canonical_scale: float, canonical_level: float) -> Options:
+    if not isinstance(scales, (list, tuple)):
+        raise TypeError(f"scales must be a list of numbers, got {type(scales).__name__}")
+    return options._replace(
+        scales=tuple([checks.real("scales", scale) for scale in scales]),
+        canonical_scale=checks.real("canonical_scale", canonical_scale),
+        canonical_level=checks.real("canonical_level", canonical_level),
+    )
+
+
+def _check_ranges(options: Options) -> None:
+    checks.within("output_size", options.height, 1, MOST_BINS)
+    checks.within("output_size", options.width, 1, MOST_BINS)
+    checks.within("sampling_ratio", options.sampling_ratio, 0, MOST_RATIO)
+    checks.within("pad_ratio", options.pad_ratio, -1e6, 1e6)
+    checks.within("canonical_scale", options.canonical_scale, 1e-6, 1e9)
+    checks.within("canonical_level", options.canonical_level, -32, 32)
+    for scale in options.scales:
+        checks.within("spatial_scale" if len(options.scales) == 1 else "scales", scale, 1e-9, 1e9)
+
+
+def _joined(xp: Framework, boxes: Sequence[Tensor], images: int, columns: int) -> Tensor:
+    """One [K, 5] array from one [L, 4] array per image."""
+    if not boxes or len(boxes) > images:
+        raise ValueError(f"boxes must list from 1 to {images} arrays, one per image, got {len(boxes)}")
+    for part in boxes:
+        checks.shape("each array in boxes", Array(checks.array(xp, "each item of boxes", part).shape, ""), "L", columns)
+    # 16-bit floats cannot hold every batch index.
+    joined = xp.cast(xp.np.concatenate(list(boxes)), accumulator(*[xp.dtype(part) for part in boxes]))
+    row, index, end = xp.arange(joined.shape[0], joined), xp.np.zeros_like(joined[:, 0]), 0
+    for part in boxes[:-1]:
+        end += part.shape[0]
+        index = index + (row >= end)
+    return xp.np.concatenate([index[:, None], joined], 1)
+
+
+def pool(xp: Framework, features: Sequence[Tensor], boxes: Any, levels: Tensor, options: Options) -> Tensor:
+    for x in features:
+        checks.array(xp, _map_name(len(features)), x)
+    if isinstance(boxes, (list, tuple)):
+        images = features[0].shape[0] if features and features[0].ndim else 0
+        boxes = _joined(xp, boxes, images, _columns(options) - 1)
+    checks.array(xp, _box_name(options), boxes)
+    if levels is not None:
+        checks.array(xp, "levels", levels)
+    return xp.call("roi_align", (boxes, levels, None, *features), options)[0]
+
+
+def map_list(features: Any) -> Sequence[Tensor]:
+    if not isinstance(features, (list, tuple)):
+        raise TypeError(f"features must be a list of maps, got {type(features).__name__}")
+    checks.within("the number of maps in features", len(features), 1, MOST_MAPS)
+    return features
+
+
+def _map_name(maps: int) -> str:
+    return "input" if maps == 1 else "each map in features"
+
+
+def _box_name(options: Options) -> str:
+    return "rois" if options.geometry == "caffe" else "boxes"
+
+
+def _columns(options: Options) -> int:
+    return 6 if options.geometry == "rotated" else 5
+
+
+def nchw(options: Options, axes: Sequence[int]) -> tuple[int, ...]:
+    """A shape or strides, in the order batch, channel, row, column."""
+    return (axes[0], axes[3], axes[1], axes[2]) if options.nhwc else tuple(axes)
+
+
+def _check_maps(options: Options, maps: Sequence[Array], by_area: bool) -> None:
+    name = _map_name(len(maps))
+    map_list(list(maps))
+    if len(options.scales) != len(maps):
+        raise ValueError(f"scales must have one entry for each of the {len(maps)} maps, got {len(options.scales)}")
+    if by_area and sorted(options.scales, reverse=True) != list(options.scales):
+        raise ValueError(f"scales must fall from map to map unless levels is given, got {list(options.scales)}")
+    for x in maps:
+        checks.dtype(name, x)
+        checks.dtype(name, x, (maps[0].dtype,))
+        checks.shape(name, x, *("NHWC" if options.nhwc else "NCHW"))
+        n, c = nchw(options, maps[0].shape)[:2]
+        checks.shape(name, x, *((n, "H", "W", c) if options.nhwc else (n, c, "H", "W")))
+        height, width = nchw(options, x.shape)[2:]
+        checks.within(f"the height of {name}", height, 1, MOST_SIDE)
+        checks.within(f"the width of {name}", width, 1, MOST_SIDE)
+        if options.reduction == "max" and not options.sampling_ratio:
+            checks.within("the pixels of a map, for an adaptive maximum,", height * width, 1, MOST_PIXELS_FOR_WINNERS)
+
+
+def outputs(options: Options, boxes: Array, levels: Array | None, winners: Array | None, *maps: Array) -> list[Output]:
+    """A maximum also returns its winners; given winners, it takes those samples instead, and so is linear."""
+    _check_ranges(options)
+    _check_maps(options, maps, by_area=levels is None)
+    checks.dtype(_box_name(options), boxes, checks.FLOATS + checks.INTEGERS)
+    checks.shape(_box_name(options), boxes, "K", _columns(options))
+    count, channels = boxes.shape[0], nchw(options, maps[0].shape)[1]
+    if levels is not None:
+        checks.dtype("levels", levels, checks.INTEGERS)
+        checks.shape("levels", levels, count)
+    bins = options.height, options.width
+    shape = (count, *bins, channels) if options.nhwc else (count, channels, *bins)
+    # Derivatives by the boxes are summed over a box, so they are not rounded first.
+    dtype = accumulator(maps[0].dtype) if any(options.derivative) else maps[0].dtype
+    result = [Output(shape, dtype, options.channels_last)]
+    if winners is not None:
+        checks.dtype("winners", winners, checks.INTEGERS)
+        checks.shape("winners", winners, *shape)
+    elif options.reduction == "max":
+        result.append(Output(shape, "int8" if 0 < options.sampling_ratio <= 11 else "int32", options.channels_last))
+    return result
+
+
+def backward_outputs(
+    options: BackwardOptions, boxes: Array, levels: Array | None, winners: Array | None, grad: Array
+) -> list[Output]:
+    maps = [
+        Output(tuple(options.sizes[4 * i : 4 * i + 4]), options.dtype, channels_last)
+        for i, channels_last in enumerate(options.maps_channels_last)
+    ]
+    pooled, *missing = outputs(options.forward, boxes, levels, winners, *(Array(x.shape, x.dtype) for x in maps))
+    if missing:
+        raise ValueError("winners must be given for the gradient of a maximum, got None")
+    checks.dtype("grad", grad)
+    checks.shape("grad", grad, *pooled.shape)
+    return maps

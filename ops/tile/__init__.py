@@ -1,0 +1,1 @@
+"""Tile: copies of an array joined along one axis."""
