@@ -12,6 +12,7 @@ from ._functions import (
     roi_align_rotated,
     tile,
 )
+from ._sharded import sharded_margin_cross_entropy
 
 __all__ = [
     "angular_margin",
@@ -23,5 +24,6 @@ __all__ = [
     "power",
     "roi_align",
     "roi_align_rotated",
+    "sharded_margin_cross_entropy",
     "tile",
 ]
