@@ -50,10 +50,10 @@ def sharded_margin_cross_entropy(
     devices, size = _device_count(axis_name), np.shape(weight)[0] // options.sub_centers
     split = shards.Split(devices * size if num_classes is None else checks.integer("num_classes", num_classes), size)
     checks.within("num_classes", split.classes, 1, devices * size)
-    if checks.value_checks_on(default=False):
-        jax.debug.callback(lambda own: verify_labels(np.asarray(own), split.classes), labels)
-
     gather = functools.partial(lax.all_gather, axis_name=axis_name, tiled=True)
+    if checks.value_checks_on(default=False):  # on every device: one that failed alone would leave the rest waiting
+        jax.debug.callback(lambda every: verify_labels(np.asarray(every), split.classes), gather(labels))
+
     shard = lax.axis_index(axis_name)
     own_labels = shards.signed_labels(XP, labels, split.classes)
     embeddings, options = shards.widened(XP, jnp.asarray(embeddings), options)
