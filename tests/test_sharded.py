@@ -1,0 +1,215 @@
+"""The class-sharded loss: in real processes on loopback for PyTorch, and on several host devices for JAX."""
+
+import functools
+import os
+import re
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax import P
+
+import tricaffe.jax as tj
+from tests.sharded_worker import plain_loss
+from tricaffe.torch.nn._sharded import ShardedArcFaceLoss
+
+WORKER = Path(__file__).with_name("sharded_worker.py")
+
+
+def launch(ranks, arguments, torchrun, environment):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    if torchrun:
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={port}"]
+        launcher += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
+    else:
+        launcher = []
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
+    command = [sys.executable, *launcher, str(WORKER), *arguments]
+    with subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=500)
+        finally:
+            process.terminate()  # unlike a kill, this lets torchrun end its workers
+    assert process.returncode == 0, output
+    return output
+
+
+def run_checks(ranks, backend, directory, checks, torchrun=True, **environment):
+    """Returns the losses that the example printed, by step."""
+    output = launch(ranks, [backend, str(directory), *checks.split()], torchrun, environment)
+    expected = {f"rank {rank} passed {name}" for rank in range(ranks) for name in checks.split()}
+    assert set(re.findall(r"rank \d+ passed \S+", output)) == expected
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss ([\d.]+)", output)}
+
+
+@pytest.mark.slow
+def test_three_processes_then_two_on_the_kernels_from_their_checkpoints(tmp_path):
+    checks = "parity options initial_state low_precision small_losses labels disagreements sampling subgroup"
+    first = run_checks(3, "gloo", tmp_path, f"{checks} save example", torchrun=False, CUDA_VISIBLE_DEVICES="")
+    checks = "resume parity low_precision small_losses example"
+    second = run_checks(2, "gloo", tmp_path, checks, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    assert list(second) == [40, 50, 60]
+    assert second[40] < first[30] < first[0] / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_nccl(tmp_path):
+    ranks = torch.cuda.device_count()
+    checks = "parity options initial_state low_precision small_losses labels sampling no_waiting save resume example"
+    run_checks(ranks, "nccl", tmp_path, checks + " disagreements" * (ranks > 1))
+
+
+def test_module_needs_a_process_group():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        ShardedArcFaceLoss(10, 4)
+
+
+def host_mesh(**sizes):
+    devices = jax.devices("cpu")[: np.prod(list(sizes.values()))]
+    return jax.sharding.Mesh(np.reshape(devices, list(sizes.values())), tuple(sizes))
+
+
+def jax_problem(devices, classes, sub_centers=1):
+    """Embeddings, the weight padded with NaN, per-row margins and the scale; then the labels."""
+    rng = np.random.default_rng(classes)
+    weight = rng.normal(size=(-(-classes // devices) * devices * sub_centers, 12))
+    weight[classes * sub_centers :] = np.nan
+    labels = rng.integers(classes, size=2 * devices)
+    labels[:3] = 0, -100, classes - 1
+    return (rng.normal(size=(len(labels), 12)), weight, rng.uniform(0.1, 0.9, len(labels)), np.float64(20)), labels
+
+
+def plain_gradients(inputs, labels, classes, upstream=1.0, **options):
+    embeddings, weight, margin, scale = leaves = [torch.tensor(x, requires_grad=True) for x in inputs]
+    centres = weight[: classes * options.get("sub_centers", 1)]
+    loss = plain_loss(embeddings, centres, torch.tensor(labels), margin, scale=scale, **options)
+    grads = torch.autograd.grad((loss * torch.tensor(upstream, dtype=torch.float64)).sum(), leaves)
+    return [x.detach().numpy() for x in (loss, *grads)]
+
+
+def device_loss(axis, embeddings, weight, margin, scale, labels, **options):
+    return tj.sharded_margin_cross_entropy(embeddings, weight, labels, margin, axis_name=axis, scale=scale, **options)
+
+
+def mapped(mesh, axis, check_vma=True, **options):
+    return jax.shard_map(
+        functools.partial(device_loss, axis, **options),
+        mesh=mesh,
+        in_specs=(P(axis), P(axis), P(axis), P(), P(axis)),
+        out_specs=P(axis) if options.get("reduction") == "none" else P(),
+        check_vma=check_vma,
+    )
+
+
+def value_and_gradients(function, inputs, labels, upstream=1.0):
+    @jax.jit
+    def run(*inputs):
+        loss, pull_back = jax.vjp(lambda *inputs: function(*inputs, labels), *inputs)
+        return loss, *pull_back(jnp.asarray(upstream, loss.dtype))
+
+    return run(*inputs)
+
+
+def assert_same(actual, expected):
+    for x, y in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-9, atol=1e-11)
+
+
+@pytest.fixture
+def x64():
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)  # the context manager does not reach the callbacks' threads
+    yield
+    jax.config.update("jax_enable_x64", before)
+
+
+@pytest.mark.parametrize(
+    ("devices", "classes", "options"),
+    [
+        (2, 10, {}),
+        (4, 5, {"sub_centers": 2, "label_smoothing": 0.1, "reduction": "none"}),  # shards of 2, 2, 1 and 0 classes
+    ],
+)
+def test_jax_equals_one_device(device, x64, devices, classes, options):
+    inputs, labels = jax_problem(devices, classes, options.get("sub_centers", 1))
+    upstream = np.linspace(0.5, 2, len(labels)) if options else 1.5
+    function = mapped(host_mesh(x=devices), "x", num_classes=classes if classes % devices else None, **options)
+    actual = value_and_gradients(function, inputs, labels, upstream)
+    assert_same(actual, plain_gradients(inputs, labels, classes, upstream, **options))
+
+
+@pytest.mark.parametrize(("sizes", "axis", "check_vma"), [({"x": 2, "y": 2}, ("x", "y"), True), ({"x": 3}, "x", False)])
+def test_jax_two_axes_and_unchecked_types(x64, sizes, axis, check_vma):
+    mesh, options = host_mesh(**sizes), {"fallback": "easy", "cos_margin": 0.1, "reduction": "sum"}
+    inputs, labels = jax_problem(mesh.size, 23)
+    actual = value_and_gradients(mapped(mesh, axis, check_vma, num_classes=23, **options), inputs, labels)
+    assert_same(actual, plain_gradients(inputs, labels, 23, **options))
+
+
+def test_jax_gradient_inside_the_map_with_replicas_of_the_weight(x64):
+    inputs, labels = jax_problem(4, 7)
+
+    def loss(*arguments):
+        return jax.lax.psum(device_loss("x", *arguments, num_classes=7, reduction="sum"), "replica")
+
+    specs = P(("replica", "x")), P("x"), P(("replica", "x")), P()
+    step = jax.shard_map(
+        jax.value_and_grad(loss, (0, 1, 2, 3)),
+        mesh=host_mesh(replica=2, x=2),
+        in_specs=(*specs, specs[0]),
+        out_specs=(P(), specs),
+    )
+    value, grads = jax.jit(step)(*inputs, labels)
+    assert_same((value, *grads), plain_gradients(inputs, labels, 7, reduction="sum"))
+
+
+def test_jax_bfloat16_embeddings():
+    (embeddings, weight, margin, _), labels = jax_problem(2, 10)
+    embeddings = embeddings.astype(jnp.bfloat16)
+    actual = value_and_gradients(mapped(host_mesh(x=2), "x"), (embeddings, weight, margin, 4.0), labels)
+    expected = plain_gradients((embeddings.astype(float), weight, margin, 4.0), labels, 10)
+    assert [x.dtype.name for x in actual[:3]] == ["float32", "bfloat16", "float32"]
+    for x, y in zip(actual, expected, strict=True):
+        assert np.linalg.norm(np.asarray(x, float) - y) < 2**-7 * np.linalg.norm(y)
+
+
+def test_jax_ignored_and_bad_labels(x64, monkeypatch):
+    inputs, labels = jax_problem(2, 9)
+    function = mapped(host_mesh(x=2), "x", num_classes=9)
+    run = jax.jit(jax.value_and_grad(function, (0, 1, 2, 3)))
+    assert not any(np.any(x) for x in jax.tree.leaves(run(*inputs, np.full_like(labels, -1))))
+    bad, ignored = (np.append(labels[:-1], last) for last in (9, -1))  # class 9 is padding
+    loss, grads = run(*inputs, bad)
+    assert np.isnan(loss)
+    assert_same(grads, plain_gradients(inputs, ignored, 9)[1:])
+    assert np.isnan(jax.jit(function)(*inputs, np.uint64([0, 1, 2, 2**64 - 1])))
+
+    monkeypatch.setenv("TRICAFFE_CHECK", "1")
+    checked = jax.jit(mapped(host_mesh(x=2), "x", num_classes=9))
+    # JAX keeps a failed callback per thread, and would raise it again in later tests and at exit.
+    with ThreadPoolExecutor(1) as thread, pytest.raises(Exception, match="below 9, got 9 in row 3"):
+        thread.submit(lambda: checked(*inputs, bad).block_until_ready()).result()
+
+
+def test_jax_bad_arguments():
+    inputs, labels = jax_problem(2, 10)
+    with pytest.raises(ValueError, match="axis_name must name an axis"):
+        device_loss("x", *inputs, labels)
+    with pytest.raises(ValueError, match="num_classes must be from 1 to 10, got 11"):
+        jax.eval_shape(mapped(host_mesh(x=2), "x", num_classes=11), *inputs, labels)
+    with pytest.raises(ValueError, match=r"labels must have shape \[2\], got \[1\]"):
+        jax.eval_shape(mapped(host_mesh(x=2), "x"), *inputs, labels[:2])
