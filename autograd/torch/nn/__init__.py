@@ -1,0 +1,36 @@
+"""The modules: `tc.nn`. docs/modules.md lists them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ._layers import AngularMargin, BucketOneHot, CaffeRoIAlign, CosinAddm, Power, RoIAlign, RoIAlignRotated, Tile
+from ._losses import ArcFaceLoss, CosFaceLoss
+
+if TYPE_CHECKING:
+    from ._poolers import MultiScaleRoIAlign, replace_poolers
+
+__all__ = [
+    "AngularMargin",
+    "ArcFaceLoss",
+    "BucketOneHot",
+    "CaffeRoIAlign",
+    "CosFaceLoss",
+    "CosinAddm",
+    "MultiScaleRoIAlign",
+    "Power",
+    "RoIAlign",
+    "RoIAlignRotated",
+    "Tile",
+    "replace_poolers",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # These two import torchvision where it is installed, which takes seconds: only their users pay for that.
+    if name in ("MultiScaleRoIAlign", "replace_poolers"):
+        return getattr(import_module("._poolers", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,97 @@
+"""What the modules share: options kept as attributes, and margins that may change under torch.compile."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tricaffe.ops import checks
+from tricaffe.ops.margin import spec as margin_spec
+
+
+class Layer(torch.nn.Module):
+    """Keeps each option as an attribute, and shows them all in its repr."""
+
+    def __init__(self, **options: Any) -> None:
+        torch.nn.Module.__init__(self)  # not super(): the multi-scale pooler's other base has arguments of its own
+        self._options = tuple(options)
+        for name, value in options.items():
+            setattr(self, name, value)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={_shown(getattr(self, name))}" for name in self._options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if "memory_format" in state:  # torch.save cannot pickle one
+            state["memory_format"] = str(state["memory_format"]).removeprefix("torch.")
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "memory_format" in state:
+            self.memory_format = getattr(torch, state["memory_format"])
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Tensor):  # its values may be on a GPU
+        return f"<tensor of shape {list(value.shape)}>"
+    if isinstance(value, tuple) and len(value) > 16:
+        return f"({value[0]!r}, {value[1]!r}, ..., {value[-1]!r})"
+    return repr(value)
+
+
+def checked_memory_format(value: torch.memory_format) -> torch.memory_format:
+    if value not in (torch.contiguous_format, torch.channels_last):
+        raise ValueError(f"memory_format must be torch.contiguous_format or torch.channels_last, got {value}")
+    return value
+
+
+class MarginLayer(Layer):
+    """A layer whose margins and scale may be assigned at any time.
+
+    torch.compile recompiles when a float attribute changes, so each such float has a twin, a 0-d tensor, which compiled
+    code reads instead. The twins are no buffers: `half()` would round them, and DDP would broadcast them.
+    """
+
+    _scheduled: ClassVar[dict[str, Callable[[str, Any], float]]] = {
+        "margin": margin_spec.angle,
+        "cos_margin": checks.real,
+        "scale": checks.real,
+    }
+
+    def __init__(self, **options: Any) -> None:
+        self._twins: dict[str, Tensor] = {}
+        self._place = torch.empty(0, device="cpu")  # the twins' device, as a tensor so that `map_location` moves it
+        super().__init__(**options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self._scheduled:
+            super().__setattr__(name, value)
+        elif isinstance(value, Tensor):
+            super().__setattr__(name, value)
+            self._twins.pop(name, None)
+        else:
+            super().__setattr__(name, self._scheduled[name](name, value))
+            self._make_twin(name)
+
+    def _make_twin(self, name: str) -> None:
+        with torch.inference_mode(False):
+            self._twins[name] = self._place.new_full((), getattr(self, name), dtype=torch.float64)
+
+    def _move_twins(self, device: torch.device) -> None:
+        self._place = torch.empty(0, device="cpu" if device.type == "meta" else device)
+        for name in list(self._twins):
+            self._make_twin(name)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self._move_twins(fn(self._place).device)
+        return super()._apply(fn, recurse)
+
+    def _value(self, name: str, beside: Tensor, override: float | Tensor | None = None) -> float | Tensor:
+        if override is not None:
+            return override
+        if torch.compiler.is_dynamo_compiling() and name in self._twins:
+            return self._twins[name].to(beside.device, non_blocking=beside.is_cuda)
+        return getattr(self, name)
