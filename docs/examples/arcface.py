@@ -1,0 +1,81 @@
+"""Train digit embeddings twice from the same start, with the fused ArcFace loss and the plain formula, and plot both.
+
+python docs/examples/arcface.py [--quick] [--out DIRECTORY]
+"""
+
+import argparse
+import math
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+from torch.nn import functional as F
+from tqdm import tqdm
+
+import tricaffe.torch as tc
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MARGIN, SCALE, BATCH, HELD_OUT = 0.5, 16.0, 128, 360
+
+
+def unfused_loss(embeddings: Tensor, weight: Tensor, labels: Tensor, margin: float) -> Tensor:
+    """What `ArcFaceLoss` replaces. It builds several [batch, classes] matrices."""
+    cosines = F.normalize(embeddings) @ F.normalize(weight).T
+    own = cosines.gather(1, labels[:, None])
+    angle = own.clamp(-1 + 1e-7, 1 - 1e-7).acos() + margin
+    moved = torch.where(angle < math.pi, angle.cos(), own - margin * math.sin(margin))
+    return F.cross_entropy(SCALE * cosines.scatter(1, labels[:, None], moved), labels)
+
+
+def train(images: Tensor, labels: Tensor, steps: int, name: str) -> list[float]:
+    """Prints the held-out accuracy, and returns each step's loss."""
+    torch.manual_seed(0)
+    held_out, training = torch.randperm(len(images)).tensor_split([HELD_OUT])
+    backbone = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 32), nn.BatchNorm1d(32)).to(DEVICE)
+    head = tc.nn.ArcFaceLoss(10, 32, scale=SCALE).to(DEVICE)
+    optimizer = torch.optim.SGD([*backbone.parameters(), *head.parameters()], lr=0.02, momentum=0.9)
+    losses = []
+    for step in tqdm(range(steps), desc=name):
+        head.margin = margin = MARGIN * min(4 * step / steps, 1.0)  # warm up over the first quarter
+        batch = training[torch.randperm(len(training))[:BATCH]]
+        embeddings = backbone(images[batch])
+        if name == "fused":
+            loss = head(embeddings, labels[batch])
+        else:
+            loss = unfused_loss(embeddings, head.weight, labels[batch], margin)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    correct = head.predict(backbone.eval()(images[held_out])) == labels[held_out]
+    print(f"{name}: held-out accuracy {correct.float().mean():.1%}")
+    return losses
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--quick", action="store_true", help="train briefly")
+    parser.add_argument("--out", type=Path, default=Path("out"), help="where the plot goes")
+    args = parser.parse_args()
+    data = load_digits()
+    images = torch.tensor(data.data / 16, dtype=torch.float32, device=DEVICE)
+    labels = torch.tensor(data.target, device=DEVICE)
+
+    fused, unfused = (train(images, labels, 40 if args.quick else 400, name) for name in ("fused", "unfused"))
+    print(f"Largest gap between the curves: {max(abs(a - b) for a, b in zip(fused, unfused, strict=True)):.1e}")
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(unfused, color="orange", linewidth=3, label="plain formula")
+    axes.plot(fused, color="black", linewidth=0.8, label="tc.nn.ArcFaceLoss")
+    axes.set(xlabel="step", ylabel="training loss", yscale="log", title="ArcFace on scikit-learn's digits")
+    axes.legend()
+    args.out.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.out / "arcface.png")
+    print(f"Saved {args.out / 'arcface.png'}")
+
+
+if __name__ == "__main__":
+    main()
