@@ -48,6 +48,22 @@ def store_block(pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, whole
 
 
 @triton.jit
+def lanes_last(base: tl.tensor, offset: tl.tensor, WANTED: tl.constexpr) -> tl.tensor:
+    """base + offset, with a warp's lanes along the last axis, where a gather's neighbours are close but not adjacent.
+
+    Triton puts the lanes on the axis with the longest known run. Claiming a run of 2 picks the axis; claiming no
+    alignment keeps it from ever joining two accesses on the strength of that claim.
+    """
+    pointers = base + offset
+    if WANTED:
+        if len(pointers.shape) == 2:
+            pointers = tl.multiple_of(tl.max_contiguous(pointers, [1, 2]), [1, 1])
+        else:
+            pointers = tl.multiple_of(tl.max_contiguous(pointers, [1, 1, 2]), [1, 1, 1])
+    return pointers
+
+
+@triton.jit
 def exact(parts: tl.tuple, REAL: tl.constexpr) -> tl.tensor:
     """The inverse of `launch.float_parts`."""
     value = tl.full((), parts[0], REAL)

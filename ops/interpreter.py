@@ -1,5 +1,6 @@
 """Run a plan in Triton's interpreter. This file and offline.py hold every use of Triton's private names."""
 
+import dataclasses
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -62,7 +63,7 @@ def _pow(base: Any, exponent: Any) -> Any:
 @contextmanager
 def _mended() -> Iterator[None]:
     """Correct the interpreter while our kernels run, and leave it as it was for everyone else."""
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_tensor, builder = interpreter._patch_lang_tensor, interpreter.interpreter_builder
 
     def patch_index(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
@@ -74,6 +75,8 @@ def _mended() -> Iterator[None]:
             (_Builder, "create_dot", _decoding_dot),
             (libdevice, "pow", _pow),
             (interpreter, "_patch_lang_tensor", patch_index),
+            # Overflow checks are computed at every integer operation, and then ignored unless debugging.
+            (builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
             # The arrays are on the host already.
             (interpreter.GridExecutor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs)),
             (interpreter.GridExecutor, "_restore_args_dev", lambda *_: None),

@@ -55,3 +55,52 @@ def kernels(monkeypatch):
 def device(request):
     """Runs a test twice: on the kernels, and on the NumPy path."""
     return request.getfixturevalue("kernels") if request.param == "kernels" else "cpu"
+
+
+@pytest.fixture(params=["torch", "jax"])
+def front(request, device):
+    """Each framework on each path."""
+    from . import frontends
+
+    return {"torch": frontends.Torch, "jax": frontends.Jax}[request.param](device)
+
+
+@pytest.fixture
+def small_blocks():
+    """Blocks so small that a test's few elements span several programs, loop trips and chunks."""
+    from tricaffe.ops import tuning
+
+    streaming = {"bytes": 512, "warps": 1}
+    products = {"rows": 16, "classes": 16, "depth": 16, "warps": 1}
+    entries = dict.fromkeys(("power", "tile", "tile_backward", "one_hot", "one_hot_backward", "margin"), streaming)
+    entries |= dict.fromkeys(("loss_statistics", "loss_logits", "loss_centres", "loss_embeddings"), products)
+    entries |= dict.fromkeys(("roi_gather", "roi_scatter"), {"bins": 4, "channels": 4, "warps": 1})
+    entries["loss"] = {"granule": 16, "most_classes": 48}
+    entries["roi_rows"] = {"channels": 4, "step": 2, "warps": 1}
+    entries["roi_tiles"] = {"height": 4, "width": 8, "channels": 16, "entries": 16, "warps": 1}
+    with tuning.overridden(entries):
+        yield
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    monkeypatch.setenv("TRICAFFE_CHECK", "0")
+
+
+@pytest.fixture(params=["scatter", "tiles"])
+def backward_kernel(request):
+    """Each of RoIAlign's two backward kernels, whatever the sizes."""
+    from tricaffe.ops import tuning
+
+    limits = {"least_tiles": 2**62 if request.param == "scatter" else 0, "tiles_per_atomic": 2**62}
+    with tuning.overridden({"roi_backward": limits}):
+        yield request.param
+
+
+@pytest.fixture
+def guarded():
+    """Poisons outputs and, in the interpreter, checks every access. Yields the kernels that the interpreter ran."""
+    from . import guards
+
+    with guards.poisoned(), guards.in_bounds() as ran:
+        yield ran

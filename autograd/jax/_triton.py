@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tricaffe.ops.launch import Launch, Machine, holds_arrays
+from tricaffe.ops.launch import Launch, Machine
 from tricaffe.ops.primitive import Array
 
 
@@ -39,24 +39,27 @@ _entry_points: dict[Any, Any] = {}
 
 def _entry_point(launch: Launch, parameters: Sequence[str]) -> Any:
     """A kernel of these parameters that calls the launch's. `buffer3` is the buffer in slot 3."""
-    constants: dict[str, Any] = {}
+    scope: dict[str, Any] = {"__name__": "tricaffe", "kernel": launch.kernel}
 
-    def source(value: Any) -> str:
+    def source(value: Any, whole: bool = False) -> str:
         if isinstance(value, Array):
             return f"buffer{value.slot}"
-        if holds_arrays(value):
-            return f"({', '.join(map(source, value))},)"
-        constants[name := f"CONSTANT{len(constants)}"] = value
+        if isinstance(value, tuple) and not whole:  # Triton can pass on the items of a tuple that it built itself
+            items = "".join(f"{source(item)}, " for item in value)
+            if type(value) is tuple:
+                return f"({items})"
+            scope[type(value).__name__] = type(value)
+            return f"{type(value).__name__}({items})"
+        scope[name := f"CONSTANT{len(scope)}"] = triton.language.constexpr(value)
         return name
 
-    name, arguments = launch.kernel.__name__, [source(launch.arguments[name]) for name in launch.kernel.arg_names]
+    name = launch.kernel.__name__
+    arguments = [source(launch.arguments[p.name], whole=p.is_constexpr) for p in launch.kernel.params]
     text = f"def {name}({', '.join(parameters)}):\n    kernel({', '.join(arguments)})\n"
-    key = launch.kernel, text, repr(constants)
+    key = text, repr(scope)
     if key not in _entry_points:
         path = f"<tricaffe entry point {len(_entry_points)}>"
         linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path  # Triton reads the source
-        scope = {"__name__": "tricaffe", "kernel": launch.kernel}
-        scope |= {name: triton.language.constexpr(value) for name, value in constants.items()}
         exec(compile(text, path, "exec"), scope)
         _entry_points[key] = triton.jit(scope[name])
     return _entry_points[key]

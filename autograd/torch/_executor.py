@@ -41,6 +41,13 @@ def allocate(output: Output, inputs: Sequence[Any], device: torch.device) -> Ten
     return torch.empty(output.shape, dtype=DTYPES[output.dtype], device=device, memory_format=layout)
 
 
+def describe_call(primitive: Primitive, inputs: Inputs, options: Any, device: torch.device) -> tuple[Any, list[Array]]:
+    """The inputs and outputs, as a launch plan takes them."""
+    arrays, meta = describe_all(inputs, device), torch.device("meta")
+    outputs = primitive.outputs(options, *arrays)
+    return arrays, [describe(allocate(x, inputs, meta), slot) for slot, x in enumerate(outputs, len(inputs))]
+
+
 def machine_of(device: torch.device) -> Machine:
     switches = torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.fp32_precision == "tf32"
     if device.type != "cuda":
@@ -102,11 +109,7 @@ class _Prepared:
 
     def __init__(self, primitive: Primitive, inputs: Inputs, options: Any) -> None:
         self.device = common_device(primitive, inputs)
-        self.arrays = describe_all(inputs, self.device)
-        outputs = [
-            describe(allocate(output, inputs, torch.device("meta")), slot)
-            for slot, output in enumerate(primitive.outputs(options, *self.arrays), len(inputs))
-        ]
+        self.arrays, outputs = describe_call(primitive, inputs, options, self.device)
         self.outputs = slice(len(inputs), len(inputs) + len(outputs))
         self.scalars = [x.slot for x in self.arrays if x and x.on_host]
         self.steps: list[_Step] = []

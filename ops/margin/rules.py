@@ -46,7 +46,8 @@ def _times_slope(xp: Framework, call: Call, vector: Tensor) -> Tensor:
 def _by_scale(xp: Framework, call: Call, name: str, rows: _Rows) -> Tensor:
     """Both primitives are linear in the scale."""
     inputs = [xp.np.ones_like(x) if i == SCALE else x for i, x in enumerate(call.inputs)]
-    return xp.np.where(rows.bad[:, None], 0, xp.cast(xp.call(name, inputs, call.options)[0], rows.real))
+    inputs[COSINE] = xp.cast(inputs[COSINE], rows.real)  # the result is summed, so it is not rounded first
+    return xp.np.where(rows.bad[:, None], 0, xp.call(name, inputs, call.options)[0])
 
 
 def _row_slopes(call: Call, rows: _Rows) -> dict[int, Tensor]:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from triton.language import constexpr
+
 from ..blocks import TYPES
 from ..launch import Launch, Machine, Plan, cdiv, float_parts, needs_wide_offsets, opaque, power_of_two
 from ..margin.plan import parameter
@@ -41,14 +43,14 @@ class _Loss:
             depth,
             padded,
             options.sub_centers,
-            options.fallback,
+            constexpr(options.fallback),  # Triton 3.6 cannot pass a bare string from a tuple on
             options.straight_through,
             smoothed=options.label_smoothing > 0,
             sharded=bool(options.shard_of),
             direct=direct,
             boosted=self.operand == "float16",
             real=TYPES[self.real],
-            precision=machine.float32_products(machine.allow_tf32),
+            precision=constexpr(machine.float32_products(machine.allow_tf32)),
             wide=needs_wide_offsets((*inputs, largest, logit_grads)),
         )
         problem = row_kernels.Problem(

@@ -22,14 +22,14 @@ class Shape(NamedTuple):
     depth: int
     padded_depth: int  # of the operands: a multiple of 16, filled with zeros
     sub_centers: int
-    fallback: str
+    fallback: Any
     straight_through: bool
     smoothed: bool
     sharded: bool
     direct: bool  # the products read the weight itself, so a centre's norm is a factor on its column
     boosted: bool  # float16 operands: logit gradients are scaled up to the type's range
     real: Any
-    precision: str
+    precision: Any
     wide: bool
 
 
@@ -261,9 +261,9 @@ def loss_rows_backward_kernel(
         restore = 1 / tl.load(boost) if SHAPE.boosted else 1.0
         for start in range(0, SHAPE.depth, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            sums = tl.zeros((16, BLOCK), SHAPE.real)
-            for first in range(0, revealed(splits).to(tl.int32), 16):
-                split = first + tl.arange(0, 16)[:, None]
+            sums = tl.zeros((8, BLOCK), SHAPE.real)
+            for first in range(0, revealed(splits).to(tl.int32), 8):
+                split = first + tl.arange(0, 8)[:, None]
                 place = own + split * revealed(problem.rows) * SHAPE.depth + column[None, :]
                 sums += tl.load(partial + place, (split < revealed(splits)) & (column < SHAPE.depth)[None, :], other=0)
             rest = tl.sum(sums, 0) * restore

@@ -34,6 +34,7 @@ class Mode(NamedTuple):
     wide: bool
     unit_axis: str  # the axis, "c" or "x", with stride 1 in every map; else ""
     align: int  # what the image, row and column strides are counted in
+    pooled_channels_last: bool  # of the gradient, or of given winners
 
 
 class Level(NamedTuple):
@@ -350,7 +351,7 @@ def weights_on(pixels: tl.tensor, s: Sample, size: tl.tensor, X: tl.constexpr, M
         weights = (hat * s.gain[None, :]).to(MODE.total)
     else:
         weights = tl.zeros((pixels.shape[0], s.at.shape[0]), MODE.total)
-        for number in tl.static_range(MODE.taps):
+        for number in tl.static_range(len(MODE.y_taps)):
             pixel, weight = tap(s, size, number, X, MODE)
             weights += tl.where(pixels[:, None] == pixel[None, :], weight[None, :], 0.0)
     return weights

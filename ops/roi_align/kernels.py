@@ -7,7 +7,7 @@ move on to the next channels, so the slice of the maps in use stays in L2.
 import triton
 import triton.language as tl
 
-from ..blocks import product, revealed, widened
+from ..blocks import lanes_last, revealed, widened
 from .geometry import (
     Box,
     Level,
@@ -16,25 +16,36 @@ from .geometry import (
     pick_level,
     pick_map,
     pixel_offsets,
-    pixel_range,
     plane_offsets,
     read_box,
     sample,
-    sample_range,
     sample_x,
     sample_y,
     tap,
-    weights_on,
 )
 
 
 @triton.jit
-def pooled_offsets(
-    strides: tl.tuple, row: tl.tensor, channel: tl.tensor, bin_y: tl.tensor, bin_x: tl.tensor, MODE: tl.constexpr
+def load_pooled(
+    pooled: tl.tensor,
+    strides: tl.tuple,
+    row: tl.tensor,
+    channel: tl.tensor,
+    bin_y: tl.tensor,
+    bin_x: tl.tensor,
+    mask: tl.tensor,
+    MODE: tl.constexpr,
 ) -> tl.tensor:
-    """[channels, bins]. Triton lays lanes along the channels if their stride is 1, and else along the bins."""
+    """[channels, bins] of a gradient or of winners."""
     bins = row * strides[0] + widened(bin_y, MODE.wide) * strides[2] + widened(bin_x, MODE.wide) * strides[3]
-    return channel[:, None] * strides[1] + bins[None, :]
+    pointers = lanes_last(pooled, channel[:, None] * strides[1] + bins[None, :], not MODE.pooled_channels_last)
+    return tl.load(pointers, mask=mask, other=0)
+
+
+@triton.jit
+def _pixels(planes: tl.tensor, level: Level, row: tl.tensor, column: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    """[channels, bins] pointers to one tap."""
+    return lanes_last(planes, pixel_offsets(level, row, column, MODE)[None, :], MODE.unit_axis != "c")
 
 
 @triton.jit
@@ -48,10 +59,10 @@ def _own_box(
     CHANNELS: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, Box, Level, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's part (of PARTS), row and channels; its box, level and map; whether the box is good, and live."""
+    """This program's part (of PARTS), row and first channel; its box, level and map; whether the box is good, and live."""
     program, count = tl.program_id(0), revealed(table.count).to(tl.int32)
     row = widened(program // PARTS % count, MODE.wide)
-    channel = widened(program // PARTS // count * CHANNELS + tl.arange(0, CHANNELS), MODE.wide)
+    channel = widened(program // PARTS // count * CHANNELS, MODE.wide)
     number, good, live = level_number(boxes, chosen, table, row, MODE)
     level = pick_level(levels, number, MODE)
     box = read_box(boxes, table, row, level, MODE)
@@ -87,24 +98,24 @@ def roi_gather_kernel(
     part, row, channel, box, level, data, good, live = _own_box(
         boxes, chosen, maps, table, levels, PARTS, CHANNELS, MODE
     )
-    flat = part * BINS + tl.arange(0, BINS)
+    channel, flat = channel + tl.arange(0, CHANNELS), part * BINS + tl.arange(0, BINS)
     bin_y, bin_x = flat // MODE.width, flat % MODE.width
     mask = (channel < channels)[:, None] & (flat < MODE.height * MODE.width)[None, :]
     planes = data + plane_offsets(level, box.image, channel, MODE)[:, None]
     result = tl.zeros((CHANNELS, BINS), MODE.total)
     winner = tl.zeros((CHANNELS, BINS), tl.int32)
     if given is not None:
-        winner = tl.load(given + pooled_offsets(given_strides, row, channel, bin_y, bin_x, MODE), mask=mask, other=0)
+        winner = load_pooled(given, given_strides, row, channel, bin_y, bin_x, mask, MODE)
     for visit_y in range(tl.where(live, box.y.count, 0)):
         for visit_x in range(box.x.count):
             y, x = sample(box, level, bin_y, bin_x, visit_y, visit_x, MODE)
             counts = mask & ((y.gain != 0) & (x.gain != 0))[None, :]
             value = tl.zeros_like(result) if MODE.maximum else result
-            for tap_y in tl.static_range(MODE.taps):
+            for tap_y in tl.static_range(len(MODE.y_taps)):
                 pixel_y, weight_y = tap(y, level.height, tap_y, False, MODE)
-                for tap_x in tl.static_range(MODE.taps):
+                for tap_x in tl.static_range(len(MODE.y_taps)):
                     pixel_x, weight_x = tap(x, level.width, tap_x, True, MODE)
-                    pixels = tl.load(planes + pixel_offsets(level, pixel_y, pixel_x, MODE)[None, :], counts, other=0)
+                    pixels = tl.load(_pixels(planes, level, pixel_y, pixel_x, MODE), counts, other=0)
                     weights = tl.broadcast_to((weight_y * weight_x)[None, :], (CHANNELS, BINS))
                     value = tl.fma(pixels.to(MODE.total), weights, value)
             number = visit_y * box.x.count + visit_x
@@ -124,7 +135,7 @@ def roi_gather_kernel(
 
 
 @triton.jit
-def roi_strips_kernel(
+def roi_rows_kernel(
     boxes: tl.tensor,
     chosen: tl.tensor,
     maps: tl.tuple,
@@ -134,47 +145,52 @@ def roi_strips_kernel(
     channels: int,
     out_strides: tl.tuple,
     MODE: tl.constexpr,
-    PRECISION: tl.constexpr,
+    SAMPLES: tl.constexpr,
     CHANNELS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """Forward for an axis-aligned mean on NCHW maps: a program owns 8 × 16 bins and CHANNELS channels of a box.
+    """Forward for an axis-aligned mean on NCHW maps: a program owns 8 rows of bins and CHANNELS channels of a box.
 
-    Pooling is separable. Rows of the box's footprint are loaded with lanes along x and summed into the bin rows; one
-    small matrix product then pools the columns.
+    A warp's 32 lanes hold the taps of SAMPLES samples in each of a row's bins, so one load stays within one row of the
+    map, and so within a cache line or two. Neighbouring lanes are summed at the end. Channels go STEP at a time, and
+    share the geometry.
     """
-    ACROSS: tl.constexpr = (MODE.width + 15) // 16
-    part, row, channel, box, level, data, good, live = _own_box(
+    LANES: tl.constexpr = SAMPLES * MODE.taps  # per bin
+    COLUMNS: tl.constexpr = 32 // LANES
+    ACROSS: tl.constexpr = (MODE.width + COLUMNS - 1) // COLUMNS
+    part, row, first, box, level, data, good, live = _own_box(
         boxes, chosen, maps, table, levels, (MODE.height + 7) // 8 * ACROSS, CHANNELS, MODE
     )
-    first_x = part % ACROSS * 16
-    bin_y, bin_x = part // ACROSS * 8 + tl.arange(0, 8), first_x + tl.arange(0, 16)
-    low, high = sample_range(box.x, first_x, tl.minimum(first_x + 16, MODE.width) - 1, MODE)
-    left, right = pixel_range(tl.where(live, low, 0.0), tl.where(live, high, 0.0), level.width, MODE)
-    planes = data + plane_offsets(level, box.image, channel, MODE)[:, None, None]
-    mask = (channel < channels)[:, None, None] & (bin_y < MODE.height)[None, :, None]
-    result = tl.zeros((CHANNELS * 8, 16), MODE.total)
-    for first in range(left, tl.where(live, right + 1, left), COLUMNS):
-        column = first + tl.arange(0, COLUMNS)
-        strips = tl.zeros((CHANNELS, 8, COLUMNS), MODE.total)
-        for visit in range(box.y.count):
-            y = sample_y(box, level, bin_y, visit, MODE)
-            counts = mask & ((y.gain != 0)[:, None] & (column <= right)[None, :])[None, :, :]
-            for number in tl.static_range(MODE.taps):
-                pixel_y, weight = tap(y, level.height, number, False, MODE)
-                place = pixel_offsets(level, pixel_y[:, None], column[None, :], MODE)
-                pixels = tl.load(planes + place[None, :, :], mask=counts, other=0).to(MODE.total)
-                strips = tl.fma(pixels, tl.broadcast_to(weight[None, :, None], strips.shape), strips)
-        weights = tl.zeros((COLUMNS, 16), MODE.total)
-        for visit in range(box.x.count):
-            weights += weights_on(column, sample_x(box, level, bin_x, visit, MODE), level.width, True, MODE)
-        result = product(tl.reshape(strips, (CHANNELS * 8, COLUMNS)), weights, result, PRECISION)
+    lane = tl.arange(0, 32)
+    bin_y, left = part // ACROSS * 8 + tl.arange(0, 8), part % ACROSS * COLUMNS
+    lane_bin, bin_x = left + lane // LANES, left + tl.arange(0, COLUMNS)
     place = row * out_strides[0] + bin_y[:, None] * out_strides[2] + bin_x[None, :] * out_strides[3]
-    tl.store(
-        out + (channel[:, None, None] * out_strides[1] + place[None, :, :]),
-        tl.reshape(_or_nan(result, good, MODE).to(out.dtype.element_ty), (CHANNELS, 8, 16)),
-        mask=mask & (bin_x < MODE.width)[None, None, :],
-    )
+    inside = ((bin_y < MODE.height)[:, None] & (bin_x < MODE.width)[None, :])[None, :, :]
+    for start in range(first, tl.minimum(first + CHANNELS, channels), STEP):
+        channel = start + tl.arange(0, STEP)
+        planes = data + plane_offsets(level, box.image, tl.minimum(channel, channels - 1), MODE)[:, None, None]
+        sums = tl.zeros((STEP, 8, 32), MODE.total)
+        for visit_x in range(0, box.x.count if MODE.ratio > 0 else tl.where(live, box.x.count, 0), SAMPLES):
+            visit = visit_x + lane // MODE.taps % SAMPLES
+            x = sample_x(box, level, lane_bin, visit, MODE)
+            pixel_x, weight_x = tap(x, level.width, 0, True, MODE)
+            for other in tl.static_range(1, len(MODE.x_taps)):
+                pixel, weight = tap(x, level.width, other, True, MODE)
+                mine = lane % MODE.taps == other
+                pixel_x, weight_x = tl.where(mine, pixel, pixel_x), tl.where(mine, weight, weight_x)
+            counts_x = live & (x.gain != 0) & (visit < box.x.count) & (lane_bin < MODE.width)
+            for visit_y in tl.range(box.y.count, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
+                y = sample_y(box, level, bin_y, visit_y, MODE)
+                counts = (((y.gain != 0) & (bin_y < MODE.height))[:, None] & counts_x[None, :])[None, :, :]
+                for number in tl.static_range(len(MODE.y_taps)):
+                    pixel_y, weight_y = tap(y, level.height, number, False, MODE)
+                    offset = pixel_offsets(level, pixel_y[:, None], pixel_x[None, :], MODE)
+                    pixels = tl.load(lanes_last(planes, offset[None, :, :], True), mask=counts, other=0).to(MODE.total)
+                    weights = tl.where(counts, (weight_y[:, None] * weight_x[None, :])[None, :, :], 0.0)
+                    sums = tl.fma(pixels, tl.broadcast_to(weights, sums.shape), sums)
+        result = _or_nan(tl.sum(tl.reshape(sums, (STEP, 8, COLUMNS, LANES)), 3), good, MODE)
+        mask = inside & (channel < channels)[:, None, None]
+        tl.store(out + (channel[:, None, None] * out_strides[1] + place[None, :, :]), result, mask=mask)
 
 
 @triton.jit
@@ -196,22 +212,22 @@ def roi_scatter_kernel(
     """Backward with atomics, into zeroed maps of the summing type: the gather kernel in reverse."""
     PARTS: tl.constexpr = (MODE.height * MODE.width + BINS - 1) // BINS
     part, row, channel, box, level, data, _, live = _own_box(boxes, chosen, maps, table, levels, PARTS, CHANNELS, MODE)
-    flat = part * BINS + tl.arange(0, BINS)
+    channel, flat = channel + tl.arange(0, CHANNELS), part * BINS + tl.arange(0, BINS)
     bin_y, bin_x = flat // MODE.width, flat % MODE.width
     mask = (channel < channels)[:, None] & (flat < MODE.height * MODE.width)[None, :]
     planes = data + plane_offsets(level, box.image, channel, MODE)[:, None]
-    values = tl.load(grad + pooled_offsets(grad_strides, row, channel, bin_y, bin_x, MODE), mask, 0).to(MODE.total)
+    values = load_pooled(grad, grad_strides, row, channel, bin_y, bin_x, mask, MODE).to(MODE.total)
     if winners is not None:
-        winner = tl.load(winners + pooled_offsets(winner_strides, row, channel, bin_y, bin_x, MODE), mask, 0)
+        winner = load_pooled(winners, winner_strides, row, channel, bin_y, bin_x, mask, MODE)
     for visit_y in range(tl.where(live, box.y.count, 0)):
         for visit_x in range(box.x.count):
             y, x = sample(box, level, bin_y, bin_x, visit_y, visit_x, MODE)
             counts = mask & ((y.gain != 0) & (x.gain != 0))[None, :]
             if winners is not None:
                 counts = counts & (winner == visit_y * box.x.count + visit_x)
-            for tap_y in tl.static_range(MODE.taps):
+            for tap_y in tl.static_range(len(MODE.y_taps)):
                 pixel_y, weight_y = tap(y, level.height, tap_y, False, MODE)
-                for tap_x in tl.static_range(MODE.taps):
+                for tap_x in tl.static_range(len(MODE.y_taps)):
                     pixel_x, weight_x = tap(x, level.width, tap_x, True, MODE)
-                    pixels = planes + pixel_offsets(level, pixel_y, pixel_x, MODE)[None, :]
+                    pixels = _pixels(planes, level, pixel_y, pixel_x, MODE)
                     tl.atomic_add(pixels, values * (weight_y * weight_x)[None, :], mask=counts, sem="relaxed")

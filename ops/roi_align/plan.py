@@ -10,12 +10,12 @@ from ..primitive import ITEM_SIZE, Array, accumulator
 from ..tile.plan import copy
 from ..tuning import settings
 from .geometry import Level, Mode, Table
-from .kernels import roi_gather_kernel, roi_scatter_kernel, roi_strips_kernel
+from .kernels import roi_gather_kernel, roi_rows_kernel, roi_scatter_kernel
 from .sampling import caffe_limit, least_areas, tap_polynomials
 from .spec import BackwardOptions, Options, nchw
-from .tile_kernels import roi_bounds_kernel, roi_tiles_kernel
+from .tile_kernels import roi_masks_kernel, roi_tiles_kernel
 
-BOUNDS_BLOCK = 128
+MASK_LINES = 32
 
 
 def _strides(options: Options, x: Array | None) -> tuple[int, ...] | None:
@@ -52,6 +52,7 @@ def _scene(
         wide=needs_wide_offsets((boxes, chosen, *maps, *pooled)),
         unit_axis=unit_axis,
         align=align,
+        pooled_channels_last=any(x and nchw(options, x.strides)[1] == 1 for x in pooled),
     )
     levels = tuple(
         Level(
@@ -105,19 +106,13 @@ def roi_align(
     mode, shape = scene["MODE"], nchw(options, out.shape)
     variant = _variant(mode, maps[0].dtype)
     arguments = scene | {"chosen": chosen, "maps": maps, "out": out, "out_strides": _strides(options, out)}
-    tuned = settings(machine, "roi_strips", variant)
-    separable = not mode.maximum and mode.geometry != "rotated"
-    # A single sample per bin leaves most of a footprint's columns unused.
-    if separable and mode.unit_axis == "x" and mode.ratio != 1 and variant != "float64" and tuned["use"]:
-        block = power_of_two(shape[1], least=2, most=tuned["channels"])
-        arguments |= {
-            "channels": shape[1],
-            "PRECISION": machine.float32_products(),
-            "CHANNELS": block,
-            "COLUMNS": tuned["columns"],
-        }
-        programs = shape[0] * cdiv(options.height, 8) * cdiv(options.width, 16) * cdiv(shape[1], block)
-        return Plan(outputs).add(_launch(roi_strips_kernel, programs, arguments, outputs, tuned["warps"]))
+    if mode.unit_axis == "x" and not mode.maximum and mode.geometry != "rotated":
+        tuned, samples = settings(machine, "roi_rows", variant), 1 if mode.ratio == 1 else 2
+        step = power_of_two(shape[1], most=max(tuned["step"] // (2 if mode.taps > 2 or mode.wide else 1), 1))
+        arguments |= {"channels": shape[1], "SAMPLES": samples, "CHANNELS": tuned["channels"], "STEP": step}
+        parts = cdiv(options.height, 8) * cdiv(options.width, 32 // (samples * mode.taps))
+        programs = shape[0] * parts * cdiv(shape[1], tuned["channels"])
+        return Plan(outputs).add(_launch(roi_rows_kernel, programs, arguments, outputs, tuned["warps"]))
     arguments |= {"given": given, "given_strides": _strides(options, given), "winners": winners}
     tuned = settings(machine, "roi_gather", variant)
     if mode.maximum or mode.taps > 2 or mode.wide:  # these hold more per bin, and would spill
@@ -151,24 +146,26 @@ def roi_align_backward(
     shapes = [nchw(options, x.shape) for x in outputs]
     tiles = sum(n * cdiv(height, tuned["height"]) * cdiv(width, tuned["width"]) for n, _, height, width in shapes)
     if machine.deterministic or options.deterministic or _tiles_are_faster(machine, mode, tiles, pooled):
-        bounds = plan.allocate((5, pooled[0]), "int32")
+        lines = shapes[0][0] + sum(cdiv(h, tuned["height"]) + cdiv(w, tuned["width"]) for _, _, h, w in shapes)
+        masks = plan.allocate((lines, cdiv(pooled[0], 32)), "int32")
+        tiling = {"masks": masks, "HEIGHT": tuned["height"], "WIDTH": tuned["width"]}
         block = power_of_two(pooled[1], least=16, most=tuned["channels"])
         if mode.maximum or mode.wide:
-            block = min(block, 32)
+            block = min(block, 64)
         # A sum of 16-bit products is as good as the 16-bit result; anything else keeps full precision.
         operand = grad.dtype if grad.dtype == backward.dtype and not any(options.derivative) else real
         arguments |= {
-            "bounds": bounds,
+            **tiling,
             "maps": tuple(outputs),
             "channels": pooled[1],
             "OPERAND": TYPES[operand],
             "PRECISION": machine.float32_products(),
             "CHANNELS": block,
-            **{name.upper(): tuned[name] for name in ("height", "width", "scan", "group", "entries")},
+            "ENTRIES": tuned["entries"],
         }
-        first = scene | {"chosen": chosen, "bounds": bounds, "BLOCK": BOUNDS_BLOCK}
+        first = scene | tiling | {"chosen": chosen, "lines": opaque(lines), "LINES": MASK_LINES}
         return plan.add(
-            _launch(roi_bounds_kernel, cdiv(pooled[0], BOUNDS_BLOCK), first, (bounds,), 4),
+            _launch(roi_masks_kernel, masks.shape[1] * cdiv(lines, MASK_LINES), first, (masks,), 4),
             _launch(roi_tiles_kernel, tiles * cdiv(pooled[1], block), arguments, outputs, tuned["warps"]),
         )
     sums = [x if x.dtype == real else plan.allocate(x.shape, real, x.strides) for x in outputs]

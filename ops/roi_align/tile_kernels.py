@@ -22,27 +22,59 @@ from .geometry import (
     sample_y,
     weights_on,
 )
-from .kernels import pooled_offsets
+from .kernels import load_pooled
+
+
+WARP = tl.constexpr(32)  # a block of this size lives in one warp, so searching it needs no barrier
 
 
 @triton.jit
-def roi_bounds_kernel(
+def _tile_counts(levels: tl.tuple, NUMBER: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """How many tiles a map has down and across."""
+    height, width = revealed(levels[NUMBER].height).to(tl.int32), revealed(levels[NUMBER].width).to(tl.int32)
+    return tl.cdiv(height, HEIGHT), tl.cdiv(width, WIDTH)
+
+
+@triton.jit
+def _first_lines(
+    levels: tl.tuple, table: Table, number: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The lines of `masks` for a level's first row and first column of tiles."""
+    line = revealed(table.images).to(tl.int32)
+    rows, columns = tl.zeros_like(number), tl.zeros_like(number)
+    for other in tl.static_range(len(levels)):
+        down, across = _tile_counts(levels, other, HEIGHT, WIDTH)
+        rows, columns = tl.where(number == other, line, rows), tl.where(number == other, line + down, columns)
+        line += down + across
+    return rows, columns
+
+
+@triton.jit
+def roi_masks_kernel(
     boxes: tl.tensor,
     chosen: tl.tensor,
-    bounds: tl.tensor,
+    masks: tl.tensor,
     table: Table,
     levels: tl.tuple,
+    lines: int,
     MODE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LINES: tl.constexpr,
 ) -> None:
-    """Fill `bounds` [5, K]: each box's image and level as one key (or -1), then its first and last row and column."""
-    count = widened(revealed(table.count).to(tl.int32), MODE.wide)
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    row = widened(tl.minimum(index, count - 1), MODE.wide)
+    """Fill `masks` [lines, K / 32] with a bit per box; a program owns one word of LINES lines.
+
+    There is a line for each image, then for each level's rows and columns of tiles. A box can touch a tile only if its
+    bit is set in the tile's three lines.
+    """
+    count = revealed(table.count).to(tl.int32)
+    words = tl.cdiv(count, WARP)
+    word, bit = tl.program_id(0) % words, tl.arange(0, WARP)
+    row = widened(tl.minimum(word * WARP + bit, count - 1), MODE.wide)
     number, good, live = level_number(boxes, chosen, table, row, MODE)
     level = pick_level(levels, number, MODE)
     box = read_box(boxes, table, row, level, MODE)
-    live = live & good & box.live
+    live = live & good & box.live & (word * WARP + bit < count)
     top, bottom = sample_range(box.y, 0, MODE.height - 1, MODE)
     left, right = sample_range(box.x, 0, MODE.width - 1, MODE)
     if MODE.geometry == "rotated":
@@ -51,9 +83,41 @@ def roi_bounds_kernel(
         top, bottom, left, right = box.centre_y - tall, box.centre_y + tall, box.centre_x - broad, box.centre_x + broad
     first_y, last_y = pixel_range(tl.where(live, top, 0.0), tl.where(live, bottom, 0.0), level.height, MODE)
     first_x, last_x = pixel_range(tl.where(live, left, 0.0), tl.where(live, right, 0.0), level.width, MODE)
-    fields = (tl.where(live, box.image * len(levels) + number, -1), first_y, last_y, first_x, last_x)
-    for field in tl.static_range(5):
-        tl.store(bounds + field * count + row, fields[field], mask=index < count)
+    live = live & (first_y <= last_y) & (first_x <= last_x)
+    rows, columns = _first_lines(levels, table, number, HEIGHT, WIDTH)
+    line = (tl.program_id(0) // words * LINES + tl.arange(0, LINES))[:, None]
+    on = (line >= (rows + first_y // HEIGHT)[None, :]) & (line <= (rows + last_y // HEIGHT)[None, :])
+    on |= (line >= (columns + first_x // WIDTH)[None, :]) & (line <= (columns + last_x // WIDTH)[None, :])
+    bits = ((on | (line == box.image[None, :])) & live[None, :]).to(tl.int32) << bit[None, :]
+    tl.store(masks + line.to(tl.int64) * words + word, tl.sum(bits, 1)[:, None], mask=line < revealed(lines))
+
+
+@triton.jit
+def _count_bits(word: tl.tensor) -> tl.tensor:
+    word = word.to(tl.uint32, bitcast=True)
+    word -= (word >> 1) & 0x55555555
+    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def _nth_bit(word: tl.tensor, n: tl.tensor) -> tl.tensor:
+    """The place of a word's set bit number `n`, from 0."""
+    place = tl.zeros_like(n)
+    for halving in tl.static_range(1, 6):
+        further = place + (WARP >> halving)
+        place = tl.where(_count_bits(word & ~(tl.full(n.shape, -1, tl.int32) << further)) <= n, further, place)
+    return place
+
+
+@triton.jit
+def _owner(starts: tl.tensor, item: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Items are numbered end to end over WARP owners, from `starts`: each item's owner, and its number there."""
+    owner = tl.zeros_like(item)
+    for halving in tl.static_range(1, 6):
+        further = owner + (WARP >> halving)
+        owner = tl.where(tl.gather(starts, further, 0) <= item, further, owner)
+    return owner, item - tl.gather(starts, owner, 0)
 
 
 @triton.jit
@@ -99,10 +163,23 @@ def _window(
 
 
 @triton.jit
-def _outer(y_weights: tl.tensor, x_weights: tl.tensor) -> tl.tensor:
-    """[tile pixels, entries]."""
-    weights = y_weights[:, None, :] * x_weights[None, :, :]
-    return tl.reshape(weights, (weights.shape[0] * weights.shape[1], weights.shape[2]))
+def _tf32_part(x: tl.tensor) -> tl.tensor:
+    return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _add_product(values: tl.tensor, weights: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """sums + values @ weightsᵀ."""
+    if values.dtype == tl.float32 and PRECISION == "tf32x3":
+        # Written out, because Triton's own tf32x3 takes its operands through shared memory twice, at three times the
+        # instructions. Tensor cores truncate as they add, so the terms are summed apart from the running total.
+        big_values, big_weights = _tf32_part(values), _tf32_part(weights)
+        term = tl.dot(values - big_values, tl.trans(big_weights), input_precision="tf32")
+        term = tl.dot(big_values, tl.trans(weights - big_weights), term, input_precision="tf32")
+        sums += tl.dot(big_values, tl.trans(big_weights), term, input_precision="tf32")
+    else:
+        sums = product(values, tl.trans(weights.to(values.dtype)), sums, PRECISION)
+    return sums
 
 
 @triton.jit
@@ -119,36 +196,36 @@ def _add_entries(
     PRECISION: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tl.tensor:
-    """sums [pixels, channels] += weights [pixels, entries] @ values [entries, channels]; an entry is a box's bin."""
+    """sums [channels, pixels] += values [channels, entries] @ weights [entries, pixels]; an entry is a box's bin."""
     if MODE.ratio > 0:
         visits_y, visits_x = MODE.ratio, MODE.ratio
     else:
         visits_y, visits_x = tl.max(box.y.count), tl.max(box.x.count)
     if MODE.maximum or MODE.geometry == "rotated":
-        weights = tl.zeros((sums.shape[0], values.shape[0]), MODE.total)
+        weights = tl.zeros((sums.shape[1], values.shape[1]), MODE.total)
         for visit_y in range(visits_y):
             for visit_x in range(visits_x):
                 y, x = sample(box, level, bin_y, bin_x, visit_y, visit_x, MODE)
                 y_weights = weights_on(pixel_y, y, level.height, False, MODE)
                 y_weights = tl.where(((visit_y < box.y.count) & (visit_x < box.x.count))[None, :], y_weights, 0.0)
-                term = _outer(y_weights, weights_on(pixel_x, x, level.width, True, MODE))
+                term = y_weights * weights_on(pixel_x, x, level.width, True, MODE)
                 if MODE.maximum:
-                    won = tl.where(winner == (visit_y * box.x.count + visit_x)[:, None], values, tl.zeros_like(values))
-                    sums = product(term.to(values.dtype), won, sums, PRECISION)
+                    won = tl.where(winner == (visit_y * box.x.count + visit_x)[None, :], values, tl.zeros_like(values))
+                    sums = _add_product(won, term, sums, PRECISION)
                 else:
                     weights += term
     else:
-        y_weights = tl.zeros((pixel_y.shape[0], values.shape[0]), MODE.total)
-        for visit in range(visits_y):
+        y_weights = tl.zeros((pixel_y.shape[0], values.shape[1]), MODE.total)
+        for visit in tl.range(visits_y, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
             term = weights_on(pixel_y, sample_y(box, level, bin_y, visit, MODE), level.height, False, MODE)
             y_weights += term if MODE.ratio > 0 else tl.where((visit < box.y.count)[None, :], term, 0.0)
-        x_weights = tl.zeros((pixel_x.shape[0], values.shape[0]), MODE.total)
-        for visit in range(visits_x):
+        x_weights = tl.zeros((pixel_x.shape[0], values.shape[1]), MODE.total)
+        for visit in tl.range(visits_x, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
             other = weights_on(pixel_x, sample_x(box, level, bin_x, visit, MODE), level.width, True, MODE)
             x_weights += other if MODE.ratio > 0 else tl.where((visit < box.x.count)[None, :], other, 0.0)
-        weights = _outer(y_weights, x_weights)
+        weights = y_weights * x_weights
     if not MODE.maximum:
-        sums = product(weights.to(values.dtype), values, sums, PRECISION)
+        sums = _add_product(values, weights, sums, PRECISION)
     return sums
 
 
@@ -160,8 +237,7 @@ def _own_tile(
     number, place = tl.zeros_like(tile) + (len(levels) - 1), tile
     down, across = tl.zeros_like(tile), tl.zeros_like(tile)
     for coarse in tl.static_range(len(levels)):
-        rows = tl.cdiv(revealed(levels[len(levels) - 1 - coarse].height).to(tl.int32), HEIGHT)
-        columns = tl.cdiv(revealed(levels[len(levels) - 1 - coarse].width).to(tl.int32), WIDTH)
+        rows, columns = _tile_counts(levels, len(levels) - 1 - coarse, HEIGHT, WIDTH)
         reached = tile >= 0
         number, place = tl.where(reached, len(levels) - 1 - coarse, number), tl.where(reached, tile, place)
         down, across = tl.where(reached, rows, down), tl.where(reached, columns, across)
@@ -172,7 +248,7 @@ def _own_tile(
 @triton.jit
 def roi_tiles_kernel(
     boxes: tl.tensor,
-    bounds: tl.tensor,
+    masks: tl.tensor,
     winners: tl.tensor,
     grad: tl.tensor,
     maps: tl.tuple,
@@ -187,13 +263,11 @@ def roi_tiles_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
-    SCAN: tl.constexpr,
-    GROUP: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> None:
     """A program owns HEIGHT × WIDTH pixels and CHANNELS channels of one map's gradient.
 
-    It scans the bounds of SCAN boxes at a time, and takes those that touch it in groups of GROUP. The bins of a group
+    It reads the masks of 1,024 boxes at a time, and takes those that touch it in groups of 32. The bins of a group
     that touch the tile are numbered end to end, so each matrix product is full of ENTRIES useful bins, from any boxes.
     """
     channel_blocks = tl.cdiv(channels, CHANNELS)
@@ -201,48 +275,45 @@ def roi_tiles_kernel(
     images, count = revealed(table.images).to(tl.int32), revealed(table.count).to(tl.int32)
     number, image, top, left = _own_tile(levels, images, tl.program_id(0) // channel_blocks, HEIGHT, WIDTH)
     level = pick_level(levels, number, MODE)
-    pixel_y, pixel_x = top + tl.arange(0, HEIGHT), left + tl.arange(0, WIDTH)
-    sums = tl.zeros((HEIGHT * WIDTH, CHANNELS), MODE.total)
-    for first in range(0, count, SCAN):
-        index = first + tl.arange(0, SCAN)
-        field, exists, step = bounds + index, index < count, widened(count, MODE.wide)
-        hit = tl.load(field, mask=exists, other=-1) == image * len(levels) + number
-        hit &= (tl.load(field + step, exists, 0) < top + HEIGHT) & (tl.load(field + 2 * step, exists, 0) >= top)
-        hit &= (tl.load(field + 3 * step, exists, 0) < left + WIDTH) & (tl.load(field + 4 * step, exists, 0) >= left)
-        hits = tl.sum(hit.to(tl.int32))
-        if hits > 0:
-            rank = tl.cumsum(hit.to(tl.int32), 0)
-            for done in range(0, hits, GROUP):
-                member = done + tl.arange(0, GROUP)
-                rows = first + tl.sum((rank[None, :] <= tl.minimum(member, hits - 1)[:, None]).to(tl.int32), 1)
-                members = read_box(boxes, table, widened(rows, MODE.wide), level, MODE)
-                first_y, down, first_x, across = _window(members, level, top, left, HEIGHT, WIDTH, MODE)
-                owned = tl.where(member < hits, down * across, 0)
-                ends, entries = tl.cumsum(owned, 0), tl.sum(owned)
-                for start in range(0, entries, ENTRIES):
-                    entry = start + tl.arange(0, ENTRIES)
-                    mask = (channel < channels)[:, None] & (entry < entries)[None, :]
-                    entry = tl.minimum(entry, entries - 1)
-                    owner = tl.sum((ends[None, :] <= entry[:, None]).to(tl.int32), 1)
-                    entry -= tl.gather(ends - owned, owner, 0)
-                    row, columns = widened(tl.gather(rows, owner, 0), MODE.wide), tl.gather(across, owner, 0)
-                    bin_y = tl.gather(first_y, owner, 0) + entry // columns
-                    bin_x = tl.gather(first_x, owner, 0) + entry % columns
-                    values = tl.load(grad + pooled_offsets(grad_strides, row, channel, bin_y, bin_x, MODE), mask, 0)
-                    values = tl.trans(values.to(OPERAND))
-                    winner = values
-                    if MODE.maximum:
-                        place = pooled_offsets(winner_strides, row, channel, bin_y, bin_x, MODE)
-                        winner = tl.trans(tl.load(winners + place, mask, 0))
-                    box = read_box(boxes, table, row, level, MODE)
-                    sums = _add_entries(
-                        sums, values, winner, box, level, bin_y, bin_x, pixel_y, pixel_x, PRECISION, MODE
-                    )
-    pixel = tl.arange(0, HEIGHT * WIDTH)
-    out_y, out_x = top + pixel // WIDTH, left + pixel % WIDTH
+    pixel_y, pixel_x = top + tl.arange(0, HEIGHT * WIDTH) // WIDTH, left + tl.arange(0, HEIGHT * WIDTH) % WIDTH
+    first_row, first_column = _first_lines(levels, table, number, HEIGHT, WIDTH)
+    words = tl.cdiv(count, WARP)
+    by_image, by_row = masks + image.to(tl.int64) * words, masks + (first_row + top // HEIGHT).to(tl.int64) * words
+    by_column = masks + (first_column + left // WIDTH).to(tl.int64) * words
+    sums = tl.zeros((CHANNELS, HEIGHT * WIDTH), MODE.total)
+    for first in range(0, words, WARP):
+        word = first + tl.arange(0, WARP)
+        bits = tl.load(by_image + word, word < words, 0) & tl.load(by_row + word, word < words, 0)
+        bits &= tl.load(by_column + word, word < words, 0)
+        found = _count_bits(bits)
+        hits = tl.sum(found)
+        for done in range(0, hits, WARP):
+            member = done + tl.arange(0, WARP)
+            place, nth = _owner(tl.cumsum(found, 0) - found, tl.minimum(member, hits - 1))
+            rows = (first + place) * WARP + _nth_bit(tl.gather(bits, place, 0), nth)
+            members = read_box(boxes, table, widened(rows, MODE.wide), level, MODE)
+            first_y, down, first_x, across = _window(members, level, top, left, HEIGHT, WIDTH, MODE)
+            owned = tl.where(member < hits, down * across, 0)
+            starts, entries = tl.cumsum(owned, 0) - owned, tl.sum(owned)
+            for start in range(0, entries, ENTRIES):
+                entry = start + tl.arange(0, ENTRIES)
+                mask = (channel < channels)[:, None] & (entry < entries)[None, :]
+                owner, entry = _owner(starts, tl.minimum(entry, entries - 1))
+                row, columns = widened(tl.gather(rows, owner, 0), MODE.wide), tl.gather(across, owner, 0)
+                bin_y = tl.gather(first_y, owner, 0) + entry // columns
+                bin_x = tl.gather(first_x, owner, 0) + entry % columns
+                values = load_pooled(grad, grad_strides, row, channel, bin_y, bin_x, mask, MODE)
+                winner = values
+                if MODE.maximum:
+                    winner = load_pooled(winners, winner_strides, row, channel, bin_y, bin_x, mask, MODE)
+                box = read_box(boxes, table, row, level, MODE)
+                sums = _add_entries(
+                    sums, values.to(OPERAND), winner, box, level, bin_y, bin_x, pixel_y, pixel_x, PRECISION, MODE
+                )
     out = pick_map(maps, number)
+    out += plane_offsets(level, image, channel, MODE)[:, None] + pixel_offsets(level, pixel_y, pixel_x, MODE)[None, :]
     tl.store(
-        out + (pixel_offsets(level, out_y, out_x, MODE)[:, None] + plane_offsets(level, image, channel, MODE)[None, :]),
+        out,
         sums.to(out.dtype.element_ty),
-        mask=((out_y < level.height) & (out_x < level.width))[:, None] & (channel < channels)[None, :],
+        mask=(channel < channels)[:, None] & ((pixel_y < level.height) & (pixel_x < level.width))[None, :],
     )

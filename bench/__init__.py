@@ -1,0 +1,1 @@
+"""Benchmarks, the kernel report and the tuner: `python -m bench --help`."""

@@ -1,0 +1,107 @@
+"""Check and time every op beside its peers (`run`, the default), or one of the other commands."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from . import runner, store
+from .cases import SUITES, Case, suite
+
+COMMANDS = {
+    "run": "check and time the cases, and store the results",
+    "report": "registers, spills, shared memory and access widths on sm_90; needs no GPU",
+    "tune": "try block sizes on this GPU and update ops/tuning.json",
+    "compare": "list regressions between two result files",
+    "publish": "write the docs' tables and chart from the stored results",
+}
+
+
+def parser() -> argparse.ArgumentParser:
+    gpu = torch.cuda.is_available()
+    p = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    p.add_argument("command", nargs="?", default="run", choices=COMMANDS, help="; ".join(map(": ".join, COMMANDS.items())))
+    p.add_argument("files", nargs="*", type=Path, help="for compare: the earlier and the later results")
+    p.add_argument("-k", "--filter", default="", help="a regular expression for case names (for tune: table keys)")
+    p.add_argument("--suite", choices=SUITES, help="default: sweep on a GPU, cpu otherwise; headline for report")
+    p.add_argument("--quick", action="store_true", help="tiny shapes and no torch.compile, stored under out/")
+    p.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu")
+    p.add_argument("--no-compile", action="store_true", help="leave out the torch.compile peers")
+    p.add_argument("--no-jax", action="store_true", help="leave out the JAX rows")
+    p.add_argument("--output", type=Path, help="default: bench/results/<hardware>.jsonl")
+    p.add_argument("--threshold", type=float, default=0.05, help="for compare: the slowdown that counts")
+    return p
+
+
+def selected(args: argparse.Namespace, default: str) -> list[Case]:
+    cases = [case for case in suite(args.suite or default) if re.search(args.filter, case.name)]
+    if not cases:
+        sys.exit(f"no case matches {args.filter!r}")
+    return cases
+
+
+def run(args: argparse.Namespace) -> int:
+    name = args.suite or ("quick" if args.quick else "sweep" if args.device == "cuda" else "cpu")
+    cases, head = selected(args, name), store.environment(args.device)
+    compiled, in_jax = not (args.quick or args.no_compile), "jax" in head["versions"] and not args.no_jax
+    writer = store.Writer(args.output or (Path("out/quick.jsonl") if args.quick else store.default_path(head)), head)
+    if compiled and args.device == "cuda":
+        with ProcessPoolExecutor(max((os.cpu_count() or 1) // 2, 1), multiprocessing.get_context("spawn")) as pool:
+            jobs = [pool.submit(runner.precompile, name, case.name) for case in cases]
+            for job in tqdm(jobs, "compiling", disable=None):
+                job.result()
+    wrong = 0
+    for case in tqdm(cases, "timing", disable=None):
+        try:
+            for row in runner.measure(case, args.device, compiled, in_jax, budget=0.01 if args.quick else 0.15):
+                writer.add(row)
+                time = store.clock(row)
+                result = f"{time['ms']:9.4f} ms" if time else "out of memory"
+                share = f"{row['of_ceiling']:5.0%} of the ceiling" if "of_ceiling" in row else ""
+                tqdm.write(f"{case.name:58} {row['pass']:8} {row['by']:12} {result} {share}")
+        except runner.WrongResultError as error:
+            wrong += 1
+            tqdm.write(f"WRONG, so not timed: {error}")
+    print(f"Results are in {writer.path}")
+    return int(wrong > 0)
+
+
+def main() -> int:
+    args = parser().parse_args()
+    if args.command == "compare":
+        if len(args.files) != 2:
+            sys.exit("compare takes two result files")
+        slower = list(store.regressions(args.files[0], args.files[1], args.threshold))
+        print("\n".join(slower) or "No regressions.")
+        return int(bool(slower))
+    if args.command == "report":
+        from . import publish, report
+
+        rows = list(report.rows(selected(args, "headline")))
+        print(publish.table(list(rows[0]), [list(row.values()) for row in rows]))
+        if args.output:
+            args.output.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    elif args.command == "tune":
+        from .tune import tune
+
+        if args.device != "cuda":
+            sys.exit("tune needs a GPU")
+        tune(args.filter)
+    elif args.command == "publish":
+        from .publish import publish as write_docs
+
+        write_docs()
+    else:
+        return run(args)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

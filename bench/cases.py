@@ -1,0 +1,258 @@
+"""What is measured: named shapes, each with our op, its peers and a reference."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tricaffe.torch as tc
+
+from . import formulas
+
+SUITES = ("headline", "sweep", "cpu", "quick")
+MB = 2**20
+SHORT = {torch.float32: "float32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+PYRAMID = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    label: str
+    dtype: torch.dtype
+    make: Callable[[str], list[Tensor]]  # inputs on a device; those that require a gradient come first
+    ours: Callable[..., Any]  # (tricaffe.torch or tricaffe.jax, *inputs)
+    formula: Callable[..., Any] | None = None  # (torch or jax.numpy, *inputs): timed eager, compiled and under jit
+    peers: dict[str, Callable[..., Tensor]] = field(default_factory=dict)
+    reference: Callable[..., Tensor] | None = None  # on float32 inputs; by default the first peer or the formula
+    passes: tuple[str, ...] = ("forward", "backward")
+    backward_reads_input: bool = False
+    product_flops: int = 0  # of one matrix product, where those bound the op
+    autocast: bool = False
+    deterministic: bool = False
+    in_jax: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} {self.label} {SHORT[self.dtype]}"
+
+
+def _random(shape: tuple[int, ...], dtype: torch.dtype, device: str, low: float = -1.0, high: float = 1.0) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device).uniform_(low, high).requires_grad_()
+
+
+def _streaming(moved: int, dtype: torch.dtype, powers: tuple[float, ...], in_jax: bool) -> Iterator[Case]:
+    """The four streaming ops, each sized so that forward reads and writes `moved` bytes."""
+    count = moved // dtype.itemsize
+    size = f"{moved // MB}MB" if moved >= MB else f"{moved // 1024}kB"
+    for exponent in powers:
+        yield Case(
+            "power",
+            f"{exponent:g} {size}",
+            dtype,
+            lambda device: [_random((count // 2,), dtype, device, 0.1, 2.0)],
+            lambda api, x, p=exponent: api.power(x, p, formulas.POWER_SCALE, formulas.POWER_SHIFT),
+            functools.partial(formulas.power, exponent=exponent),
+            backward_reads_input=exponent != 1,
+            in_jax=in_jax and exponent == 2,
+        )
+    yield Case(
+        "tile",
+        f"x3 {size}",
+        dtype,
+        lambda device: [_random((4, count // 1024, 64), dtype, device)],
+        lambda api, x: api.tile(x, 3),
+        functools.partial(formulas.tile, tiles=3),
+        in_jax=in_jax,
+    )
+    yield Case(
+        "bucket_one_hot",
+        f"16 {size}",
+        dtype,
+        lambda device: [_random((count // 17,), dtype, device)],
+        lambda api, x: api.bucket_one_hot(x, 16),
+        functools.partial(formulas.bucket_one_hot, bins=16),
+        backward_reads_input=True,
+        in_jax=in_jax,
+    )
+    classes = 85_742 if moved >= 16 * MB else 1_001
+    rows = max(count // 2 // classes, 1)
+    yield Case(
+        "angular_margin",
+        size,
+        dtype,
+        lambda device: [_random((rows, classes), dtype, device, -0.9, 0.9), torch.randint(classes, (rows,)).to(device)],
+        lambda api, x, labels: api.angular_margin(x, labels, formulas.MARGIN, scale=formulas.SCALE),
+        formulas.angular_margin,
+        in_jax=in_jax,
+    )
+
+
+def clustered_boxes(count: int, image: tuple[int, int], sides: tuple[float, float], objects: int = 8) -> Tensor:
+    """[count, 5] in two images, jittered around a few objects in each, as a proposal network's are in training."""
+    generator = torch.Generator().manual_seed(count)
+    limit = torch.tensor(image[::-1], dtype=torch.float32)
+    index = torch.arange(count) * 2 // count
+    which = index * objects + torch.randint(objects, (count,), generator=generator)
+    object_sides = sides[0] * (sides[1] / sides[0]) ** torch.rand(2 * objects, 1, generator=generator)
+    size = (object_sides[which] * (0.25 * torch.randn(count, 2, generator=generator)).exp()).clamp(*sides).minimum(limit)
+    centre = (0.1 + 0.8 * torch.rand(2 * objects, 2, generator=generator))[which] * limit
+    corner = centre + size * (0.25 * torch.randn(count, 2, generator=generator) - 0.5)
+    corner = corner.clamp(min=0).minimum(limit - size)
+    return torch.cat([index[:, None], corner, corner + size], 1)
+
+
+def _map(shape: tuple[int, ...], dtype: torch.dtype, nhwc: bool, device: str) -> Tensor:
+    layout = torch.channels_last if nhwc else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=device, memory_format=layout).normal_().requires_grad_()
+
+
+def _keywords(api: Any, nhwc: bool) -> dict[str, Any]:
+    return {} if api is tc else {"layout": "NHWC" if nhwc else "NCHW"}
+
+
+def _single_map(
+    name: str,
+    shape: tuple[int, int, int, int],
+    boxes: int,
+    dtype: torch.dtype,
+    nhwc: bool,
+    bins: int = 7,
+    ratio: int = 2,
+    stride: int = 4,
+    sides: tuple[float, float] = (56, 112),
+    objects: int = 8,
+    **fields: Any,
+) -> Case:
+    def make(device: str) -> list[Tensor]:
+        image = shape[2] * stride, shape[3] * stride
+        return [_map(shape, dtype, nhwc, device), clustered_boxes(boxes, image, sides, objects).to(device)]
+
+    def torchvision(x: Tensor, rois: Tensor) -> Tensor:
+        from torchvision.ops import roi_align
+
+        return roi_align(x, rois, bins, 1 / stride, ratio)
+
+    label = f"{name} {boxes}x{bins}x{bins} {'NHWC' if nhwc else 'NCHW'}"
+    return Case(
+        "roi_align",
+        label + (" deterministic" if fields.get("deterministic") else ""),
+        dtype,
+        make,
+        lambda api, x, rois: api.roi_align(x, rois, bins, 1 / stride, ratio, **_keywords(api, nhwc)),
+        peers={"torchvision": torchvision},
+        passes=("forward", "both"),
+        autocast=dtype != torch.float32,
+        **fields,
+    )
+
+
+def _pyramid(channels: int, image: tuple[int, int], boxes: int, bins: int, dtype: torch.dtype, nhwc: bool) -> Case:
+    def make(device: str) -> list[Tensor]:
+        maps = [_map((2, channels, int(image[0] * s), int(image[1] * s)), dtype, nhwc, device) for s in PYRAMID]
+        return [*maps, *clustered_boxes(boxes, image, (24, 640))[:, 1:].contiguous().to(device).chunk(2)]
+
+    return Case(
+        "multiscale_roi_align",
+        f"FPN {boxes}x{bins}x{bins} {'NHWC' if nhwc else 'NCHW'}",
+        dtype,
+        make,
+        lambda api, *x: api.multiscale_roi_align(x[:4], x[4:], bins, PYRAMID, **_keywords(api, nhwc)),
+        peers={"torchvision": lambda *x: formulas.torchvision_pyramid(x[:4], x[4:], bins)},
+        passes=("forward", "both"),
+        autocast=dtype != torch.float32,
+    )
+
+
+def _other_geometries(shape: tuple[int, int, int, int], boxes: int, nhwc: bool) -> Iterator[Case]:
+    def make(device: str, rotated: bool) -> list[Tensor]:
+        rois = clustered_boxes(boxes, (4 * shape[2] - 64, 4 * shape[3] - 64), (56, 112))
+        rois[:, 1:] += 32
+        if rotated:
+            centre, sides = (rois[:, 1:3] + rois[:, 3:]) / 2, (rois[:, 3:] - rois[:, 1:3]) * 0.9
+            rois = torch.cat([rois[:, :1], centre, sides, torch.linspace(-3, 3, boxes)[:, None]], 1)
+        return [_map(shape, torch.float32, nhwc, device), rois.to(device)]
+
+    for op in ("caffe_roi_align", "roi_align_rotated"):
+        ratio = (2,) if op == "roi_align_rotated" else ()
+        yield Case(
+            op,
+            f"P2 {boxes}x7x7 {'NHWC' if nhwc else 'NCHW'}",
+            torch.float32,
+            functools.partial(make, rotated=bool(ratio)),
+            lambda api, x, rois, op=op, ratio=ratio: getattr(api, op)(x, rois, 7, 0.25, *ratio, **_keywords(api, nhwc)),
+            peers={"grid_sample": functools.partial(getattr(formulas, op), bins=7, scale=0.25)},
+            passes=("forward", "both"),
+        )
+
+
+def _loss(rows: int, classes: int, dtype: torch.dtype, depth: int = 512, autocast: bool = False, **fields: Any) -> Case:
+    def make(device: str) -> list[Tensor]:
+        weight = _random((classes, depth), torch.float32 if autocast else dtype, device, -0.02, 0.02)
+        return [_random((rows, depth), dtype, device), weight, torch.randint(classes, (rows,)).to(device)]
+
+    return Case(
+        "margin_cross_entropy",
+        f"{rows}x{classes}" + (" float32-weight" if autocast else ""),
+        dtype,
+        make,
+        lambda api, *x: api.margin_cross_entropy(*x, formulas.MARGIN, scale=formulas.SCALE),
+        formulas.margin_cross_entropy,
+        reference=formulas.margin_cross_entropy_by_rows,
+        passes=("both",),
+        product_flops=2 * rows * classes * depth,
+        autocast=autocast,
+        **fields,
+    )
+
+
+def suite(name: str) -> list[Case]:
+    """ "headline" holds the shapes that have a target, and "sweep" adds other sizes, types and layouts."""
+    f32, bf16 = torch.float32, torch.bfloat16
+    p2, image = (2, 256, 200, 336), (800, 1344)
+    if name == "quick":
+        return [
+            *_streaming(64 * 1024, f32, (2,), in_jax=True),
+            _single_map("tiny", (2, 4, 32, 48), 6, f32, False, in_jax=True),
+            _pyramid(4, (128, 128), 6, 7, f32, True),
+            *_other_geometries((2, 4, 48, 48), 6, False),
+            _loss(8, 300, f32, 32, in_jax=True),
+        ]
+    if name == "cpu":
+        p3 = 2, 256, 100, 168
+        return [
+            *(case for moved in (MB // 16, 64 * MB) for case in _streaming(moved, f32, (2, -0.5), in_jax=False)),
+            *(_single_map("P3", p3, boxes, f32, nhwc) for boxes, nhwc in ((1024, False), (1024, True), (10240, False))),
+            _pyramid(256, image, 1024, 7, f32, False),
+            _loss(1024, 360_232, f32),
+        ]
+    cases = [
+        *(case for dtype in (f32, bf16) for case in _streaming(256 * MB, dtype, (1, 2, 3, 0.5, -0.5, -1, 0.37), True)),
+        _single_map("P2", p2, 1024, f32, False, in_jax=True),
+        _single_map("P2", p2, 1024, f32, False, deterministic=True),
+        _single_map("P2", p2, 1024, bf16, True, in_jax=True),
+        _single_map("C4", (2, 1024, 50, 84), 1024, f32, False, bins=14, ratio=0, stride=16, sides=(24, 640)),
+        *(_pyramid(256, image, *boxes, *kind) for boxes in ((1024, 7), (256, 14)) for kind in ((f32, False), (bf16, True))),
+        *(
+            _loss(rows, classes, bf16, in_jax=(rows, classes) == (1024, 360_232))
+            for rows in (128, 1024, 4096)
+            for classes in (85_742, 360_232, 2_059_906)
+        ),
+    ]
+    if name == "sweep":
+        cases += [
+            *(case for moved in (MB // 16, 4 * MB, 32 * MB) for case in _streaming(moved, f32, (2,), in_jax=False)),
+            _single_map("P2", p2, 1024, f32, True),
+            _single_map("P2", p2, 1024, bf16, False),
+            _single_map("P2", p2, 1024, torch.float16, True),
+            _single_map("P2-spread", p2, 1024, f32, False, objects=512),
+            _single_map("P2", p2, 10240, f32, False),
+            *(case for nhwc in (False, True) for case in _other_geometries(p2, 1024, nhwc)),
+            *(_loss(rows, 360_232, bf16, autocast=True) for rows in (128, 1024)),
+            _loss(1024, 360_232, torch.float16),
+            _loss(1024, 85_742, f32),
+        ]
+    return cases

@@ -1,0 +1,53 @@
+"""The kernel report: what each launch of a case compiles to. It needs no GPU."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from tricaffe.ops import offline
+from tricaffe.ops.launch import Launch, Machine
+from tricaffe.ops.registry import PRIMITIVES
+from tricaffe.torch._executor import describe_call
+from tricaffe.torch._framework import XP
+
+from .cases import Case
+from .runner import Trial
+
+# Per multiprocessor, on sm_90.
+REGISTERS, SHARED_BYTES, WARPS, BLOCKS = 65536, 228 * 1024, 64, 32
+
+
+def launches(case: Case, machine: Machine) -> list[Launch]:
+    """The launches of a forward and a backward pass, found by running the case on meta tensors."""
+    trial, found, call = Trial(case, "meta"), [], XP.call
+
+    def record(name: str, inputs: Sequence[Any], options: Any) -> Any:
+        arrays, outputs = describe_call(PRIMITIVES[name], inputs, options, torch.device("meta"))
+        found.extend(PRIMITIVES[name].plan(machine._replace(deterministic=case.deterministic), options, outputs, *arrays).launches)
+        return call(name, inputs, options)
+
+    with patch.object(XP, "call", record):
+        trial.both(trial.ours)
+    return found
+
+
+def occupancy(report: offline.Report, warps: int) -> float:
+    """The share of a multiprocessor's warp slots that the kernel can fill."""
+    registers = -(-report.registers // 8) * 8 * 32 * warps
+    blocks = min(REGISTERS // registers, SHARED_BYTES // (report.shared_bytes + 1024), WARPS // warps, BLOCKS)
+    return blocks * warps / WARPS
+
+
+def rows(cases: Sequence[Case]) -> Iterator[dict[str, Any]]:
+    """One row for each distinct sm_90 kernel, under the first case that launches it."""
+    seen = set()
+    for case in cases:
+        for launch in launches(case, Machine()):
+            compiled = offline.compile_launch(launch, "sm_90")
+            if compiled.hash not in seen:
+                seen.add(compiled.hash)
+                report = offline.report(compiled)
+                head = {"case": case.name, "kernel": launch.kernel.__name__.removesuffix("_kernel")}
+                yield head | report._asdict() | {"occupancy": round(occupancy(report, launch.warps), 2)}

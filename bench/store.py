@@ -1,0 +1,81 @@
+"""Stored results: one JSON-lines file per device, whose first line is the environment."""
+
+import datetime
+import importlib.metadata
+import json
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+RESULTS = Path(__file__).with_name("results")
+Row = dict[str, Any]
+
+
+def environment(device: str) -> Row:
+    if device == "cuda":
+        hardware = torch.cuda.get_device_name()
+    else:
+        info = Path("/proc/cpuinfo")
+        named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        hardware = f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores"
+    versions = {"python": platform.python_version()}
+    for package in ("torch", "torchvision", "triton", "jax", "jax-triton", "numpy", "scipy"):
+        try:
+            versions[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return {"hardware": hardware, "device": device, "versions": versions}
+
+
+def default_path(head: Row) -> Path:
+    return RESULTS / f"{re.sub(r'[^a-z0-9]+', '-', head['hardware'].lower())}.jsonl"
+
+
+def key(row: Row) -> tuple[str, str, str]:
+    return row["case"], row["pass"], row["by"]
+
+
+def load(path: Path) -> tuple[Row, dict[tuple[str, str, str], Row]]:
+    head, *rows = map(json.loads, path.read_text().splitlines())
+    return head, {key(row): row for row in rows}
+
+
+class Writer:
+    """Saves after every row. Rows of an earlier run stay, if it had the same environment, until they are replaced."""
+
+    def __init__(self, path: Path, head: Row) -> None:
+        self.path, self.head = path, head
+        earlier, rows = load(path) if path.exists() else (None, {})
+        self.rows = rows if earlier == head else {}
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+    def add(self, row: Row) -> None:
+        self.rows[key(row)] = row | {"date": datetime.date.today().isoformat()}
+        draft = self.path.with_suffix(".tmp")
+        draft.write_text("".join(json.dumps(line) + "\n" for line in (self.head, *self.rows.values())))
+        draft.replace(self.path)
+
+
+def clock(row: Row) -> Row | None:
+    """The row's most exact time."""
+    return next((row[name] for name in ("device", "wall", "stream") if name in row), None)
+
+
+def regressions(before: Path, after: Path, threshold: float) -> Iterator[str]:
+    """Our rows that got slower by more than `threshold` and both runs' spread."""
+    (old_head, old_rows), (new_head, new_rows) = load(before), load(after)
+    if old_head["hardware"] != new_head["hardware"]:
+        raise ValueError(f"the runs are from different hardware: {old_head['hardware']} and {new_head['hardware']}")
+    for name, row in new_rows.items():
+        old, new = clock(old_rows.get(name, {})), clock(row)
+        if not row["by"].startswith("tricaffe") or old is None:
+            continue
+        if new is None:
+            yield f"{' | '.join(name)}: now out of memory"
+        elif new["ms"] > old["ms"] * (1 + max(threshold, old["spread"] + new["spread"])):
+            yield f"{' | '.join(name)}: {old['ms']} ms -> {new['ms']} ms"

@@ -1,0 +1,114 @@
+"""Clocks, memory meters and the measured ceilings."""
+
+import ctypes
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Work = Callable[[], Any]
+CYCLES_PER_SECOND = 2e9
+
+
+@functools.cache
+def _flush_buffer(device: str) -> torch.Tensor:
+    return torch.ones((256 if device == "cuda" else 64) * 2**18, device=device)
+
+
+def _cool(device: str) -> None:
+    """Push the inputs out of the cache. Reading leaves no dirty lines for the timed work to write back."""
+    _flush_buffer(device).sum()
+
+
+def _wait(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def wall_times(work: Work, device: str, budget: float) -> list[float]:
+    """Seconds from the call to the result, Python included, on a cold cache."""
+    times: list[float] = []
+    while len(times) < 3 or (sum(times) < budget and len(times) < 25):
+        _cool(device)
+        _wait(device)
+        start = time.perf_counter()
+        work()
+        _wait(device)
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def device_times(work: Work, repeats: int, head_start: float) -> list[float]:
+    """Seconds on the GPU, on a cold cache. The GPU idles for `head_start`, so that Python's time is not counted."""
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    for start, end in events:
+        torch.cuda._sleep(int(head_start * CYCLES_PER_SECOND))
+        _cool("cuda")
+        start.record()
+        work()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) / 1e3 for start, end in events]
+
+
+def stream_times(work: Work, wait: Callable[[Any], Any], calls: int) -> list[float]:
+    """Seconds per call with `calls` queued back to back: the one clock that PyTorch and JAX share."""
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = work()
+        wait(result)
+        times.append((time.perf_counter() - start) / calls)
+    return times
+
+
+def summary(times: list[float]) -> dict[str, float]:
+    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+    return {"ms": float(f"{median * 1e3:.4g}"), "spread": round((high - low) / median, 3)}
+
+
+def peak_bytes(work: Work, device: str) -> int | None:
+    """The most memory that `work` holds beyond what was held before it, its results included."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    if sys.platform != "linux":
+        return None
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the resident peak
+    before = _resident_peak()
+    work()
+    return _resident_peak() - before
+
+
+def _resident_peak() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
+def _best_clock(work: Work, device: str) -> float:
+    work()
+    return statistics.median(device_times(work, 15, 1e-4) if device == "cuda" else wall_times(work, device, 0.2))
+
+
+@functools.cache
+def copy_seconds(moved: int, device: str) -> float:
+    """A copy that reads and writes `moved` bytes in all."""
+    source = torch.rand(max(moved // 8, 1), device=device)
+    target = torch.empty_like(source)
+    return _best_clock(lambda: target.copy_(source), device)
+
+
+@functools.cache
+def product_rate(dtype: torch.dtype, device: str) -> float:
+    """FLOP/s of a large matrix product on random data."""
+    side = 8192 if device == "cuda" else 1024
+    a, b = torch.randn(2, side, side, device=device, dtype=dtype)
+    return 2 * side**3 / _best_clock(lambda: a @ b.T, device)

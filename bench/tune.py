@@ -1,0 +1,155 @@
+"""Try block sizes and warps on the GPU at hand, and put the fastest in the table that the launch plans read."""
+
+import itertools
+import json
+import multiprocessing
+import os
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from tricaffe.ops import offline, tuning
+from tricaffe.ops.launch import Machine
+from tricaffe.torch._executor import machine_of
+
+from . import report, timing
+from .cases import Case, suite
+from .runner import Trial, WrongResultError
+
+Entries = dict[str, dict[str, int]]
+WORTH_CHANGING = 0.99
+
+
+class Search(NamedTuple):
+    key: str  # in the table
+    cases: str  # a pattern for the names of the cases that judge it
+    direction: str
+    candidates: list[dict[str, int]]
+
+
+def _grid(keep: Callable[..., bool] = lambda **_: True, **choices: Sequence[int]) -> list[dict[str, int]]:
+    points = (dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
+    return [point for point in points if keep(**point)]
+
+
+def _tiles(names: str, *points: tuple[int, ...]) -> list[dict[str, int]]:
+    return [dict(zip(names.split(), point, strict=True)) for point in points]
+
+
+def searches() -> Iterator[Search]:
+    streams = _grid(bytes=(2048, 4096, 8192, 16384, 32768), warps=(4, 8))
+    for size, dtype in ((4, "float32"), (2, "bf16")):
+        yield Search(f"power/{size}", f"power (2|-0.5) 256MB {dtype}", "both", streams)
+        yield Search(f"margin/{size}", f"angular_margin 256MB {dtype}", "both", streams)
+        yield Search(f"one_hot/{size}", f"one_hot 16 256MB {dtype}", "forward", streams)
+        yield Search(f"one_hot_backward/{size}", f"one_hot 16 256MB {dtype}", "backward", streams)
+    yield Search("tile", "tile x3 256MB", "forward", _grid(bytes=(2048, 4096, 8192, 16384), warps=(4, 8)))
+    yield Search("tile_backward", "tile x3 256MB", "backward", _grid(bytes=(1024, 2048, 4096, 8192), warps=(4, 8)))
+
+    gathers = _grid(
+        lambda bins, channels, warps: 8 <= bins * channels // (32 * warps) <= 32,
+        bins=(8, 16, 64),
+        channels=(16, 32, 64, 128, 256),
+        warps=(1, 2, 4, 8),
+    )
+    rows = _grid(lambda step, warps, **_: 2 <= 8 * step // warps <= 16, channels=(32, 64, 256), step=(1, 2, 4, 8), warps=(2, 4, 8))
+    shapes = _tiles("height width", (4, 16), (8, 8), (4, 8))
+    blocks = _tiles("channels warps entries", (64, 4, 32), (128, 4, 32), (128, 8, 32), (256, 8, 32), (128, 4, 16), (128, 8, 64))
+    for variant, kind in (("nchw32", "NCHW float32"), ("nhwc16", "NHWC bf16"), ("nhwc32", "NHWC float32"), ("nchw16", "NCHW bf16")):
+        cases = f"^(multiscale_)?roi_align (P2|FPN) 1024x7x7 {kind}"
+        if "nchw" in variant:
+            yield Search(f"roi_rows/{variant}", cases, "forward", rows)
+        else:
+            yield Search(f"roi_gather/{variant}", cases, "forward", gathers)
+        yield Search(f"roi_tiles/{variant}", cases, "backward", [a | b for a in shapes for b in blocks])
+
+    names = "rows classes depth warps stages"
+    forward = _tiles(names, (128, 64, 64, 4, 4), (128, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 128, 128, 8, 3), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 3), (64, 128, 64, 4, 3), (128, 128, 32, 8, 5))
+    centres = _tiles(names, (64, 128, 128, 4, 3), (64, 128, 128, 8, 3), (64, 128, 256, 8, 3), (64, 128, 256, 8, 4), (64, 64, 128, 4, 3), (32, 64, 256, 4, 4), (32, 128, 128, 8, 4))
+    embeddings = _tiles(names + " waves", (128, 64, 128, 4, 3, 2), (128, 64, 128, 8, 3, 2), (128, 64, 256, 8, 3, 1), (128, 64, 256, 8, 4, 1), (128, 128, 128, 8, 3, 1))
+    for variant, cases in (("small", " 128x360232 bf16"), ("large", " 1024x360232 bf16")):
+        fusions = _grid(fuse=(0, 1) if variant == "small" else (0,))
+        tiles = [a | b for a in forward for b in fusions]
+        yield Search(f"loss_statistics/{variant}", cases, "forward", [a | b for a in tiles for b in _grid(waves=(1, 2, 4))])
+        yield Search(f"loss_centres/{variant}", cases, "backward", centres)
+        yield Search(f"loss_embeddings/{variant}", cases, "backward", embeddings)
+        yield Search(f"loss_logits/{variant}", cases, "backward", tiles)
+        yield Search(f"loss/{variant}", cases, "backward", _grid(most_classes=(8448, 16896, 33792, 67584, 135168)))
+
+
+def _cases(search: Search) -> list[Case]:
+    return [case for case in suite("sweep") if re.search(search.cases, case.name)]
+
+
+def _objection(search: Search, entries: Entries, machine: Machine, shared_bytes: int) -> str:
+    """Why a candidate should not run, if anything. Compiling it here also fills Triton's cache."""
+    with tuning.overridden(entries):
+        try:
+            for case in _cases(search):
+                for launch in report.launches(case, machine):
+                    if not entries[search.key]:
+                        offline.compile_launch(launch, machine.arch)
+                    if search.key.split("/")[0] not in launch.kernel.__name__:
+                        continue
+                    compiled = offline.compile_launch(launch, machine.arch)
+                    if compiled.metadata.shared > shared_bytes:
+                        return "too much shared memory"
+                    if machine.arch.startswith("sm_") and offline.report(compiled).spilled_bytes:
+                        return "spills"
+        except Exception as error:  # some block shapes do not compile
+            return f"{type(error).__name__}: {str(error)[-200:]}"
+    return ""
+
+
+def _score(trials: Sequence[tuple[Trial, Any]], direction: str) -> list[float]:
+    """Each case's time in microseconds."""
+    times = []
+    for trial, expected in trials:
+        trial.checked(trial.both(trial.ours), expected)
+        times.append(1e6 * statistics.median(timing.device_times(trial.work(trial.ours, direction), 9, 1e-3)))
+    return times
+
+
+def tune(pattern: str) -> None:
+    machine = machine_of(torch.device("cuda"))
+    limit = torch.cuda.get_device_properties("cuda").shared_memory_per_block_optin
+    chosen = [search for part in pattern.split(",") for search in searches() if re.search(part, search.key)]
+    section = tuning.TABLE.setdefault(machine.arch, {})
+    workers = max((os.cpu_count() or 2) - 2, 1)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        objections = [
+            [pool.submit(_objection, search, {search.key: point}, machine, limit) for point in [{}, *search.candidates]]
+            for search in chosen
+        ]
+        for search, futures in zip(chosen, objections, strict=True):
+            trials = [(trial, trial.expected()) for trial in (Trial(case, "cuda") for case in _cases(search))]
+            best, winner = float("inf"), {}
+            for point, future in zip([{}, *search.candidates], futures, strict=True):
+                outcome: Any = future.result()
+                if not outcome:
+                    try:
+                        with tuning.overridden({search.key: point}):
+                            times = _score(trials, search.direction)
+                    except WrongResultError as error:
+                        outcome = f"WRONG {error}"
+                    else:
+                        outcome, score = [round(t, 1) for t in times], statistics.geometric_mean(times)
+                        if score < best * WORTH_CHANGING:
+                            best, winner = score, point
+                print(f"  {search.key} {point or 'current'}: {outcome}", flush=True)
+            print(f"{search.key}: {best:.1f} us with {winner or 'the current entry'}", flush=True)
+            if winner:
+                section[search.key] = section.get(search.key, {}) | winner
+                _save()
+
+
+def _save() -> None:
+    sections = [
+        f' "{arch}": {{\n' + ",\n".join(f'  "{key}": {json.dumps(entry)}' for key, entry in entries.items()) + "\n }"
+        for arch, entries in tuning.TABLE.items()
+    ]
+    tuning.PATH.write_text("{\n" + ",\n".join(sections) + "\n}\n")

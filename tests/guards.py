@@ -1,0 +1,76 @@
+"""Catch what a kernel does wrong in memory: an output left unwritten, an access out of bounds."""
+
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from tricaffe.ops import host
+
+
+@contextmanager
+def poisoned():
+    """Every new tensor and host output starts as NaN, or as an absurd integer."""
+    empty_strided, run = torch.empty_strided, host.run
+
+    def spoiled(*args, **kwargs):
+        x = empty_strided(*args, **kwargs)
+        return x.fill_(float("nan") if x.is_floating_point() else 99)
+
+    def spoil_then_run(primitive, machine, options, outputs, inputs):
+        for x in outputs:
+            x[...] = np.nan if "float" in x.dtype.name else 99
+        run(primitive, machine, options, outputs, inputs)
+
+    with patch.object(torch, "empty_strided", spoiled), patch.object(host, "run", spoil_then_run):
+        yield
+
+
+@contextmanager
+def in_bounds():
+    """In the interpreter, fail on an access outside the launch's arrays, and on a write outside `Launch.writes`.
+
+    Yields the names of the kernels that ran.
+    """
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from tricaffe.ops.launch import Launch
+
+    ran, readable, writable, bound = [], [], [], Launch.bound
+
+    def span(pointer):
+        low, high = np.lib.array_utils.byte_bounds(pointer.array)
+        return (low, high) if pointer.array.size else (0, 0)
+
+    def noting(launch, buffer):
+        def note(array):
+            pointer = buffer(array)
+            if hasattr(pointer, "array"):
+                readable.append(span(pointer))
+                writable.extend([span(pointer)] if array.slot in {x.slot for x in launch.writes} else [])
+            return pointer
+
+        ran.append(launch.kernel.__name__)
+        readable.clear()
+        writable.clear()
+        return bound(launch, note)
+
+    def watching(method, spans, pointers_at, mask_at):
+        original = getattr(InterpreterBuilder, method)
+
+        def watched(*args, **kwargs):
+            pointers, mask = args[pointers_at].data, args[mask_at].data
+            addresses = pointers[np.broadcast_to(mask, pointers.shape).astype(bool)]
+            if not np.any([(addresses >= low) & (addresses < high) for low, high in spans], 0).all():
+                raise IndexError(f"{ran[-1]}: {method} out of bounds")
+            return original(*args, **kwargs)
+
+        return patch.object(InterpreterBuilder, method, watched)
+
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(Launch, "bound", noting))
+        stack.enter_context(watching("create_masked_load", readable, 1, 2))
+        stack.enter_context(watching("create_masked_store", writable, 1, 3))
+        stack.enter_context(watching("create_atomic_rmw", writable, 2, 4))
+        yield ran

@@ -1,0 +1,222 @@
+"""What each op should give, written from the formulas in plain PyTorch. Shares no code with the package."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+
+def power(x, power=1.0, scale=1.0, shift=0.0):
+    if power * scale == 0:
+        return x.nan_to_num(0, 0, 0) * 0 + torch.tensor(float(shift), dtype=x.dtype) ** power
+    return (shift + scale * x) ** power
+
+
+def tile(x, tiles, axis=1):
+    return torch.cat([x] * tiles, axis)
+
+
+def bucket_one_hot(x, bins=16, min=-1.0, max=1.0):
+    edges = list(bins) if not isinstance(bins, int) else [min + i * (max - min) / bins for i in range(bins + 1)]
+    count = len(edges) - 1
+    bucket = (x.detach().double()[..., None] >= torch.tensor(edges[1:-1], dtype=torch.float64)).sum(-1)
+    hot = functional.one_hot(bucket, count).to(x.dtype)
+    finite = x.nan_to_num(0, 0, 0).detach()
+    return hot + (2 * hot - 1) * (_passing(x, finite) - finite)[..., None] / count
+
+
+class _Passing(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x, value):
+        return value.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+    @staticmethod
+    def jvp(ctx, tangent, _):
+        return tangent
+
+
+_passing = _Passing.apply
+"""_passing(x, value) is `value`, with the gradient of x."""
+
+
+def _turned(c, m):
+    """cos(acos c + m); at ±1 the angle's infinite slope is left out."""
+    if abs(c) < 1:
+        return torch.cos(torch.acos(c) + m)
+    return c * torch.cos(m)
+
+
+def cosin_add_m(cosine, labels, m=0.5):
+    out, m = cosine.clone(), torch.as_tensor(m, dtype=cosine.dtype)
+    for row, label in enumerate(labels.long().tolist()):
+        c = cosine[row, label]
+        if label >= 0 and c < 1:
+            out[row, label] = _turned(c, m) if c > torch.cos(math.pi - m) else c - m * torch.sin(m)
+    return out
+
+
+def angular_margin(cosine, labels, margin=0.5, cos_margin=0.0, scale=1.0, fallback="linear", straight_through=False):
+    out = cosine.clone()
+    margins, drops = (torch.as_tensor(v, dtype=cosine.dtype).expand(len(labels)) for v in (margin, cos_margin))
+    for row, label in enumerate(labels.long().tolist()):
+        if label < 0:
+            continue
+        raw, m = cosine[row, label], margins[row]
+        c = raw.detach().clamp(-1, 1) + (0 if straight_through else raw - raw.detach())
+        angle = math.acos(c.item()) + m.item()
+        if fallback == "linear" and angle >= math.pi:
+            value = c - m * torch.sin(m)
+        elif fallback == "continuous" and angle >= math.pi:
+            value = c - (1 - torch.cos(m))
+        elif fallback == "easy" and c <= 0:
+            value = c
+        elif fallback == "clip" and not 0 <= angle <= math.pi:
+            value = c * 0 + (1 if angle < 0 else -1)
+        else:
+            value = _turned(c, m)
+        out[row, label] = value - drops[row] + (raw - raw.detach() if straight_through else 0)
+    return out * scale
+
+
+def margin_cross_entropy(
+    embeddings, weight, labels, margin=0.5, scale=64.0, sub_centers=1, label_smoothing=0.0, reduction="mean", **rest
+):
+    def unit(x):
+        return functional.normalize(x) * (x.detach() != 0).any(1, keepdim=True)
+
+    cosines = (unit(embeddings) @ unit(weight).T).unflatten(1, (-1, sub_centers))
+    cosine = cosines.gather(2, cosines.argmax(2, keepdim=True))[..., 0]
+    labels = labels.long().clamp(min=-1)
+    logits = angular_margin(cosine, labels, margin, scale=scale, **rest)
+    losses = functional.cross_entropy(logits, labels, ignore_index=-1, label_smoothing=label_smoothing, reduction="none")
+    if reduction == "none":
+        return losses
+    return losses.sum() / ((labels >= 0).sum().clamp(min=1) if reduction == "mean" else 1)
+
+
+def _keys(distance, a):
+    d = distance.abs()
+    return torch.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4))
+
+
+def _caffe_axis(low, high, size, bins, scale, pad_ratio, cubic, spots):
+    """[bins, spots, size] weights."""
+    pad = (high - low + 1) * pad_ratio
+    start = max((low - pad) * scale, 0)
+    end = min((high + pad) * scale, math.floor(size / scale + 0.5) - 1)
+    step = max(end - start + 1, 1) / bins
+    weights = torch.zeros(bins, len(spots), size, dtype=torch.float64)
+    for p in range(bins):
+        for s, spot in enumerate(spots):
+            at = min(max(start + (p + spot) * step, 0), size - 1)
+            lo = math.floor(at)
+            if cubic:
+                for pixel in range(lo - 1, lo + 3):
+                    weights[p, s, min(max(pixel, 0), size - 1)] += _keys(torch.tensor(at - pixel, dtype=torch.float64), -1)
+            else:
+                hi = min(lo + 1, size - 1)
+                weights[p, s, lo] += hi - at
+                weights[p, s, hi] += at - lo
+    return weights
+
+
+def _pair(size):
+    return (size, size) if isinstance(size, int) else tuple(size)
+
+
+def _first_largest(samples):
+    return samples.gather(-1, samples.argmax(-1, keepdim=True))[..., 0]
+
+
+def _stacked(crops, x, bins):
+    return torch.stack(crops) if crops else x.new_zeros(0, x.shape[1], *bins) + x.sum() * 0
+
+
+def caffe_roi_align(x, rois, output_size, spatial_scale=1.0, pad_ratio=0.0, interpolation="bilinear", multi_interpolate=False):
+    bins, crops = _pair(output_size), []
+    rest = spatial_scale, pad_ratio, interpolation == "bicubic", (0.25, 0.75) if multi_interpolate else (0.5,)
+    for image, x1, y1, x2, y2 in rois.tolist():
+        rows, columns = _caffe_axis(y1, y2, x.shape[2], bins[0], *rest), _caffe_axis(x1, x2, x.shape[3], bins[1], *rest)
+        samples = torch.einsum("psh,chw,qtw->cpqst", rows.to(x.dtype), x[int(image)], columns.to(x.dtype))
+        crops.append(_first_largest(samples.flatten(3)))
+    return _stacked(crops, x, bins)
+
+
+def _interpolated(image, at_y, at_x, cubic):
+    """[C, *positions]: 0 more than a pixel outside, else at the position clamped to the map."""
+
+    def weights(at, size):
+        counts = (at >= -1) & (at <= size)
+        at = at.clamp(0, size - 1)
+        pixels = at.detach().floor()[..., None] + torch.tensor([-1, 0, 1, 2] if cubic else [0, 1])
+        fraction = at - at.detach().floor()
+        taps = _keys(at[..., None] - pixels, -0.75) if cubic else torch.stack([1 - fraction, fraction], -1)
+        hot = functional.one_hot(pixels.clamp(0, size - 1).long(), size)
+        return ((taps[..., None] * hot).sum(-2) * counts[..., None]).to(image.dtype)
+
+    return torch.einsum("...h,chw,...w->c...", weights(at_y, image.shape[1]), image, weights(at_x, image.shape[2]))
+
+
+def _grid(start, size, bins, ratio):
+    """[bins, samples] positions."""
+    samples = ratio if ratio > 0 else max(math.ceil((size / bins).item()), 0)
+    step = size / bins
+    return start + torch.arange(bins)[:, None] * step + (torch.arange(samples, dtype=size.dtype) + 0.5) * step / max(samples, 1)
+
+
+def _reduced(samples, reduction, x):
+    if not samples.shape[-1]:
+        return samples.sum(-1) + x.sum() * 0
+    return samples.mean(-1) if reduction == "mean" else _first_largest(samples)
+
+
+def roi_align(
+    x, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False, interpolation="bilinear", pad_ratio=0.0,
+    reduction="mean", box_grad=False,
+):  # fmt: skip
+    bins, crops = _pair(output_size), []
+    for box in boxes.double() if box_grad else boxes.detach().double():
+        pad = (box[3:] - box[1:3]) * pad_ratio
+        low, high = ((corner * spatial_scale - 0.5 * aligned) for corner in (box[1:3] - pad, box[3:] + pad))
+        size = high - low if aligned else (high - low).clamp(min=1)
+        at_y, at_x = _grid(low[1], size[1], bins[0], sampling_ratio), _grid(low[0], size[0], bins[1], sampling_ratio)
+        at_y, at_x = torch.broadcast_tensors(at_y[:, None, :, None], at_x[None, :, None, :])
+        samples = _interpolated(x[int(box[0])], at_y.flatten(2), at_x.flatten(2), interpolation == "bicubic")
+        crops.append(_reduced(samples, reduction, x))
+    return _stacked(crops, x, bins)
+
+
+def multiscale_roi_align(
+    features, boxes, output_size, scales, sampling_ratio=2, aligned=False, canonical_scale=224, canonical_level=4,
+    levels=None, **rest,
+):  # fmt: skip
+    crops, first = [], -math.log2(scales[0])
+    for row, (_, x1, y1, x2, y2) in enumerate(boxes.tolist()):
+        area = (x2 - x1) * (y2 - y1)
+        level = canonical_level + math.log2(math.sqrt(area) / canonical_scale) + 1e-6 if area > 0 else -99
+        level = int(min(max(math.floor(level) - first, 0), len(scales) - 1) if levels is None else levels[row])
+        crop = roi_align(features[level], boxes[row : row + 1], output_size, scales[level], sampling_ratio, aligned, **rest)
+        crops.append(crop[0] * (area >= 0 or levels is not None or len(scales) == 1))
+    return _stacked(crops, features[0], _pair(output_size)) + sum(x.sum() * 0 for x in features)
+
+
+def roi_align_rotated(x, boxes, output_size, spatial_scale=1.0, sampling_ratio=0, aligned=True, clockwise=False):
+    bins, crops = _pair(output_size), []
+    for box in boxes.detach().double():
+        centre, size, angle = box[1:3] * spatial_scale - 0.5 * aligned, box[3:5] * spatial_scale, box[5]
+        size, angle = size if aligned else size.clamp(min=1), -angle if clockwise else angle
+        v = _grid(-size[1] / 2, size[1], bins[0], sampling_ratio)[:, None, :, None]
+        u = _grid(-size[0] / 2, size[0], bins[1], sampling_ratio)[None, :, None, :]
+        at_y, at_x = centre[1] + v * angle.cos() - u * angle.sin(), centre[0] + u * angle.cos() + v * angle.sin()
+        crops.append(_reduced(_interpolated(x[int(box[0])], at_y.flatten(2), at_x.flatten(2), False), "mean", x))
+    return _stacked(crops, x, bins)

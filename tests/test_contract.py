@@ -1,0 +1,102 @@
+"""The rules that hold for every op, on the kernels and the NumPy path, in both frameworks."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import tricaffe.torch as tc
+from tricaffe.ops import launch, tuning
+
+from .cases import CASES
+from .conftest import HAS_GPU
+from .frontends import TOLERANCE, Torch, assert_close, differentiate, expected
+
+pytestmark = pytest.mark.usefixtures("guarded")
+every_case = pytest.mark.parametrize("case", CASES, ids=str)
+KNOWN = [json.loads(line) for line in Path(__file__).with_name("original_layers.jsonl").read_text().splitlines()]
+
+
+@every_case
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_matches_the_reference(front, case, dtype):
+    # Rounded operands move a logit by scale · epsilon, so the loss is judged apart, against PyTorch's own error.
+    rounded_products = "loss" in case.name and dtype.itemsize == 2
+    out, *_ = front.check(case.call, case.inputs(dtype), case.leaves, 4 * TOLERANCE[dtype] if rounded_products else None)
+    assert out.dtype == (torch.float32 if rounded_products else dtype)
+
+
+@every_case
+def test_runs_its_kernels(kernels, case, guarded):
+    tuning.plan_cache.clear()
+    Torch(kernels).run(case.call, case.inputs(torch.float32), case.leaves)
+    assert len([step for plan in tuning.plan_cache.values() for step in plan.steps] if HAS_GPU else guarded) >= 2
+
+
+def _reversed_axes(x):
+    order = tuple(reversed(range(x.ndim)))
+    return x.permute(order).contiguous().permute(order)
+
+
+def _gapped(x):
+    """Every other element of a larger buffer that starts off alignment, with NaN between."""
+    room = torch.full([2 * n + 1 for n in x.shape], float("nan") if x.is_floating_point() else 10**6, device=x.device)
+    return room.to(x.dtype)[(slice(1, None, 2),) * x.ndim].copy_(x)
+
+
+def _channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+@every_case
+@pytest.mark.parametrize("layout", [_reversed_axes, _gapped, _channels_last])
+def test_any_strides(device, case, layout, small_blocks):
+    inputs = [layout(x) for x in case.inputs(torch.float32, device)]
+    before = [x.clone() for x in inputs]
+    grad = layout(torch.randn(case.call(tc, *inputs).shape, device=device))
+    results = differentiate(tc, case.call, inputs, case.leaves, grad)
+    for actual, wanted in zip(results, expected(case.call, before, case.leaves, grad), strict=True):
+        assert_close(actual, wanted)
+    assert all(map(torch.equal, inputs, before))
+
+
+@every_case
+def test_stride_zero_inputs_and_gradient(device, case):
+    inputs = case.inputs(torch.float32, device)
+    inputs[0] = inputs[0][:1].expand_as(inputs[0])
+    grad = torch.tensor(0.5, device=device).expand(case.call(tc, *inputs).shape)
+    results = differentiate(tc, case.call, inputs, case.leaves, grad)
+    for actual, wanted in zip(results, expected(case.call, inputs, case.leaves, grad), strict=True):
+        assert_close(actual, wanted)
+
+
+@every_case
+def test_no_rows(front, case):
+    full = case.inputs(torch.float32)
+    inputs = [x[:0] if i in case.rows else x for i, x in enumerate(full)]
+    out, *grads = front.run(case.call, inputs, case.leaves)
+    assert out.shape == (0, *case.call(tc, *full).shape[1:])
+    assert all(torch.equal(grad, torch.zeros_like(x)) for grad, x in zip(grads, inputs, strict=False))
+
+
+@every_case
+def test_64_bit_offsets(kernels, case, monkeypatch):
+    monkeypatch.setattr(launch, "INT32_REACH", 0)
+    with tuning.overridden({}):
+        Torch(kernels).check(case.call, case.inputs(torch.float32), case.leaves)
+
+
+@pytest.mark.parametrize("known", KNOWN, ids=lambda known: known["name"])
+def test_known_answers_of_the_original_layers(front, known):
+    def tensor(spec):
+        return torch.tensor(spec["data"], dtype=getattr(torch, spec["dtype"])).reshape(spec["shape"])
+
+    def call(api, *inputs):
+        return getattr(api, known["op"])(*inputs, **known["options"])
+
+    grad = tensor(known["grad_output"]) if "grad_output" in known else None
+    results = front.run(call, [tensor(x) for x in known["arrays"]], grad=grad)
+    for actual, name in zip(results, ("expected", "expected_grad"), strict=True):
+        if name in known:
+            torch.testing.assert_close(actual, tensor(known[name]), rtol=known["tolerance"], atol=known["tolerance"])
