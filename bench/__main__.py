@@ -27,7 +27,9 @@ COMMANDS = {
 def parser() -> argparse.ArgumentParser:
     gpu = torch.cuda.is_available()
     p = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    p.add_argument("command", nargs="?", default="run", choices=COMMANDS, help="; ".join(map(": ".join, COMMANDS.items())))
+    p.add_argument(
+        "command", nargs="?", default="run", choices=COMMANDS, help="; ".join(map(": ".join, COMMANDS.items()))
+    )
     p.add_argument("files", nargs="*", type=Path, help="for compare: the earlier and the later results")
     p.add_argument("-k", "--filter", default="", help="a regular expression for case names (for tune: table keys)")
     p.add_argument("--suite", choices=SUITES, help="default: sweep on a GPU, cpu otherwise; headline for report")

@@ -98,7 +98,9 @@ def clustered_boxes(count: int, image: tuple[int, int], sides: tuple[float, floa
     index = torch.arange(count) * 2 // count
     which = index * objects + torch.randint(objects, (count,), generator=generator)
     object_sides = sides[0] * (sides[1] / sides[0]) ** torch.rand(2 * objects, 1, generator=generator)
-    size = (object_sides[which] * (0.25 * torch.randn(count, 2, generator=generator)).exp()).clamp(*sides).minimum(limit)
+    size = (
+        (object_sides[which] * (0.25 * torch.randn(count, 2, generator=generator)).exp()).clamp(*sides).minimum(limit)
+    )
     centre = (0.1 + 0.8 * torch.rand(2 * objects, 2, generator=generator))[which] * limit
     corner = centre + size * (0.25 * torch.randn(count, 2, generator=generator) - 0.5)
     corner = corner.clamp(min=0).minimum(limit - size)
@@ -235,7 +237,11 @@ def suite(name: str) -> list[Case]:
         _single_map("P2", p2, 1024, f32, False, deterministic=True),
         _single_map("P2", p2, 1024, bf16, True, in_jax=True),
         _single_map("C4", (2, 1024, 50, 84), 1024, f32, False, bins=14, ratio=0, stride=16, sides=(24, 640)),
-        *(_pyramid(256, image, *boxes, *kind) for boxes in ((1024, 7), (256, 14)) for kind in ((f32, False), (bf16, True))),
+        *(
+            _pyramid(256, image, *boxes, *kind)
+            for boxes in ((1024, 7), (256, 14))
+            for kind in ((f32, False), (bf16, True))
+        ),
         *(
             _loss(rows, classes, bf16, in_jax=(rows, classes) == (1024, 360_232))
             for rows in (128, 1024, 4096)

@@ -1,6 +1,6 @@
 """The kernel report: what each launch of a case compiles to. It needs no GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -19,18 +19,24 @@ from .runner import Trial
 REGISTERS, SHARED_BYTES, WARPS, BLOCKS = 65536, 228 * 1024, 64, 32
 
 
-def launches(case: Case, machine: Machine) -> list[Launch]:
-    """The launches of a forward and a backward pass, found by running the case on meta tensors."""
-    trial, found, call = Trial(case, "meta"), [], XP.call
+def planned(work: Callable[[], object], machine: Machine) -> list[Launch]:
+    """The launches that `work`, which uses meta tensors, would make on `machine`."""
+    found, call = [], XP.call
 
     def record(name: str, inputs: Sequence[Any], options: Any) -> Any:
         arrays, outputs = describe_call(PRIMITIVES[name], inputs, options, torch.device("meta"))
-        found.extend(PRIMITIVES[name].plan(machine._replace(deterministic=case.deterministic), options, outputs, *arrays).launches)
+        found.extend(PRIMITIVES[name].plan(machine, options, outputs, *arrays).launches)
         return call(name, inputs, options)
 
     with patch.object(XP, "call", record):
-        trial.both(trial.ours)
+        work()
     return found
+
+
+def launches(case: Case, machine: Machine) -> list[Launch]:
+    """Those of a forward and a backward pass."""
+    trial = Trial(case, "meta")
+    return planned(lambda: trial.both(trial.ours), machine._replace(deterministic=case.deterministic))
 
 
 def occupancy(report: offline.Report, warps: int) -> float:

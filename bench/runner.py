@@ -121,7 +121,9 @@ def _timed(trial: Trial, work: timing.Work, budget: float) -> Row:
         seconds = statistics.median(wall)
         row["device"] = timing.summary(timing.device_times(work, len(wall), min(1.5 * seconds, 5e-3)))
         if trial.case.in_jax:
-            row["stream"] = timing.summary(timing.stream_times(work, lambda _: torch.cuda.synchronize(), _calls(seconds)))
+            row["stream"] = timing.summary(
+                timing.stream_times(work, lambda _: torch.cuda.synchronize(), _calls(seconds))
+            )
     return row
 
 

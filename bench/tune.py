@@ -56,10 +56,22 @@ def searches() -> Iterator[Search]:
         channels=(16, 32, 64, 128, 256),
         warps=(1, 2, 4, 8),
     )
-    rows = _grid(lambda step, warps, **_: 2 <= 8 * step // warps <= 16, channels=(32, 64, 256), step=(1, 2, 4, 8), warps=(2, 4, 8))
+    rows = _grid(
+        lambda step, warps, **_: 2 <= 8 * step // warps <= 16,
+        channels=(32, 64, 256),
+        step=(1, 2, 4, 8),
+        warps=(2, 4, 8),
+    )
     shapes = _tiles("height width", (4, 16), (8, 8), (4, 8))
-    blocks = _tiles("channels warps entries", (64, 4, 32), (128, 4, 32), (128, 8, 32), (256, 8, 32), (128, 4, 16), (128, 8, 64))
-    for variant, kind in (("nchw32", "NCHW float32"), ("nhwc16", "NHWC bf16"), ("nhwc32", "NHWC float32"), ("nchw16", "NCHW bf16")):
+    blocks = _tiles(
+        "channels warps entries", (64, 4, 32), (128, 4, 32), (128, 8, 32), (256, 8, 32), (128, 4, 16), (128, 8, 64)
+    )
+    for variant, kind in (
+        ("nchw32", "NCHW float32"),
+        ("nhwc16", "NHWC bf16"),
+        ("nhwc32", "NHWC float32"),
+        ("nchw16", "NCHW bf16"),
+    ):
         cases = f"^(multiscale_)?roi_align (P2|FPN) 1024x7x7 {kind}"
         if "nchw" in variant:
             yield Search(f"roi_rows/{variant}", cases, "forward", rows)
@@ -68,13 +80,42 @@ def searches() -> Iterator[Search]:
         yield Search(f"roi_tiles/{variant}", cases, "backward", [a | b for a in shapes for b in blocks])
 
     names = "rows classes depth warps stages"
-    forward = _tiles(names, (128, 64, 64, 4, 4), (128, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 128, 128, 8, 3), (128, 256, 64, 8, 3), (128, 256, 64, 8, 4), (256, 128, 64, 8, 3), (64, 128, 64, 4, 3), (128, 128, 32, 8, 5))
-    centres = _tiles(names, (64, 128, 128, 4, 3), (64, 128, 128, 8, 3), (64, 128, 256, 8, 3), (64, 128, 256, 8, 4), (64, 64, 128, 4, 3), (32, 64, 256, 4, 4), (32, 128, 128, 8, 4))
-    embeddings = _tiles(names + " waves", (128, 64, 128, 4, 3, 2), (128, 64, 128, 8, 3, 2), (128, 64, 256, 8, 3, 1), (128, 64, 256, 8, 4, 1), (128, 128, 128, 8, 3, 1))
+    forward = _tiles(
+        names,
+        (128, 64, 64, 4, 4),
+        (128, 128, 64, 4, 3),
+        (128, 128, 64, 8, 3),
+        (128, 128, 128, 8, 3),
+        (128, 256, 64, 8, 3),
+        (128, 256, 64, 8, 4),
+        (256, 128, 64, 8, 3),
+        (64, 128, 64, 4, 3),
+        (128, 128, 32, 8, 5),
+    )
+    centres = _tiles(
+        names,
+        (64, 128, 128, 4, 3),
+        (64, 128, 128, 8, 3),
+        (64, 128, 256, 8, 3),
+        (64, 128, 256, 8, 4),
+        (64, 64, 128, 4, 3),
+        (32, 64, 256, 4, 4),
+        (32, 128, 128, 8, 4),
+    )
+    embeddings = _tiles(
+        names + " waves",
+        (128, 64, 128, 4, 3, 2),
+        (128, 64, 128, 8, 3, 2),
+        (128, 64, 256, 8, 3, 1),
+        (128, 64, 256, 8, 4, 1),
+        (128, 128, 128, 8, 3, 1),
+    )
     for variant, cases in (("small", " 128x360232 bf16"), ("large", " 1024x360232 bf16")):
         fusions = _grid(fuse=(0, 1) if variant == "small" else (0,))
         tiles = [a | b for a in forward for b in fusions]
-        yield Search(f"loss_statistics/{variant}", cases, "forward", [a | b for a in tiles for b in _grid(waves=(1, 2, 4))])
+        yield Search(
+            f"loss_statistics/{variant}", cases, "forward", [a | b for a in tiles for b in _grid(waves=(1, 2, 4))]
+        )
         yield Search(f"loss_centres/{variant}", cases, "backward", centres)
         yield Search(f"loss_embeddings/{variant}", cases, "backward", embeddings)
         yield Search(f"loss_logits/{variant}", cases, "backward", tiles)

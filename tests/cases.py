@@ -83,7 +83,9 @@ CASES = [
     _pooling("caffe", "caffe_roi_align", pad_ratio=0.1),
     _pooling("caffe_max", "caffe_roi_align", interpolation="bicubic", multi_interpolate=True),
     _pooling("roi_align", "roi_align", sampling_ratio=2),
-    _pooling("roi_box_grad", "roi_align", leaves=2, aligned=True, interpolation="bicubic", pad_ratio=0.1, box_grad=True),
+    _pooling(
+        "roi_box_grad", "roi_align", leaves=2, aligned=True, interpolation="bicubic", pad_ratio=0.1, box_grad=True
+    ),
     _pooling("rotated", "roi_align_rotated", ROTATED, sampling_ratio=2),
     Case("multiscale", lambda: [uniform(2, 3, 10, 19), uniform(2, 3, 5, 10), BOXES], _pyramid, 2, 2, rows=(2,)),
     Case(

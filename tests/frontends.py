@@ -32,12 +32,18 @@ def differentiate(api, call, inputs, leaves, grad=None):
     inputs = [x.detach().requires_grad_(i < leaves) for i, x in enumerate(inputs)]
     out = call(api, *inputs)
     grad = upstream(out.shape, out.dtype) if grad is None else grad
-    grads = torch.autograd.grad(out, inputs[:leaves], grad.to(out.device, out.dtype), materialize_grads=True) if leaves else ()
+    grads = (
+        torch.autograd.grad(out, inputs[:leaves], grad.to(out.device, out.dtype), materialize_grads=True)
+        if leaves
+        else ()
+    )
     return [x.detach() for x in (out, *grads)]
 
 
 def expected(call, inputs, leaves=1, grad=None):
-    return differentiate(reference, call, [x.cpu().double() if x.is_floating_point() else x.cpu() for x in inputs], leaves, grad)
+    return differentiate(
+        reference, call, [x.cpu().double() if x.is_floating_point() else x.cpu() for x in inputs], leaves, grad
+    )
 
 
 class Frontend:

@@ -98,7 +98,9 @@ def margin_cross_entropy(
     cosine = cosines.gather(2, cosines.argmax(2, keepdim=True))[..., 0]
     labels = labels.long().clamp(min=-1)
     logits = angular_margin(cosine, labels, margin, scale=scale, **rest)
-    losses = functional.cross_entropy(logits, labels, ignore_index=-1, label_smoothing=label_smoothing, reduction="none")
+    losses = functional.cross_entropy(
+        logits, labels, ignore_index=-1, label_smoothing=label_smoothing, reduction="none"
+    )
     if reduction == "none":
         return losses
     return losses.sum() / ((labels >= 0).sum().clamp(min=1) if reduction == "mean" else 1)
@@ -122,7 +124,9 @@ def _caffe_axis(low, high, size, bins, scale, pad_ratio, cubic, spots):
             lo = math.floor(at)
             if cubic:
                 for pixel in range(lo - 1, lo + 3):
-                    weights[p, s, min(max(pixel, 0), size - 1)] += _keys(torch.tensor(at - pixel, dtype=torch.float64), -1)
+                    weights[p, s, min(max(pixel, 0), size - 1)] += _keys(
+                        torch.tensor(at - pixel, dtype=torch.float64), -1
+                    )
             else:
                 hi = min(lo + 1, size - 1)
                 weights[p, s, lo] += hi - at
@@ -142,7 +146,9 @@ def _stacked(crops, x, bins):
     return torch.stack(crops) if crops else x.new_zeros(0, x.shape[1], *bins) + x.sum() * 0
 
 
-def caffe_roi_align(x, rois, output_size, spatial_scale=1.0, pad_ratio=0.0, interpolation="bilinear", multi_interpolate=False):
+def caffe_roi_align(
+    x, rois, output_size, spatial_scale=1.0, pad_ratio=0.0, interpolation="bilinear", multi_interpolate=False
+):
     bins, crops = _pair(output_size), []
     rest = spatial_scale, pad_ratio, interpolation == "bicubic", (0.25, 0.75) if multi_interpolate else (0.5,)
     for image, x1, y1, x2, y2 in rois.tolist():
@@ -171,7 +177,11 @@ def _grid(start, size, bins, ratio):
     """[bins, samples] positions."""
     samples = ratio if ratio > 0 else max(math.ceil((size / bins).item()), 0)
     step = size / bins
-    return start + torch.arange(bins)[:, None] * step + (torch.arange(samples, dtype=size.dtype) + 0.5) * step / max(samples, 1)
+    return (
+        start
+        + torch.arange(bins)[:, None] * step
+        + (torch.arange(samples, dtype=size.dtype) + 0.5) * step / max(samples, 1)
+    )
 
 
 def _reduced(samples, reduction, x):
@@ -205,7 +215,9 @@ def multiscale_roi_align(
         area = (x2 - x1) * (y2 - y1)
         level = canonical_level + math.log2(math.sqrt(area) / canonical_scale) + 1e-6 if area > 0 else -99
         level = int(min(max(math.floor(level) - first, 0), len(scales) - 1) if levels is None else levels[row])
-        crop = roi_align(features[level], boxes[row : row + 1], output_size, scales[level], sampling_ratio, aligned, **rest)
+        crop = roi_align(
+            features[level], boxes[row : row + 1], output_size, scales[level], sampling_ratio, aligned, **rest
+        )
         crops.append(crop[0] * (area >= 0 or levels is not None or len(scales) == 1))
     return _stacked(crops, features[0], _pair(output_size)) + sum(x.sum() * 0 for x in features)
 

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from tricaffe.torch.nn._sharded import ShardedArcFaceLoss
+from tricaffe.torch.nn import ShardedArcFaceLoss
 
 EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "sharded_training.py"
 DEPTH, ROWS = 12, 4  # ROWS on each rank

@@ -23,7 +23,9 @@ KNOWN = [json.loads(line) for line in Path(__file__).with_name("original_layers.
 def test_matches_the_reference(front, case, dtype):
     # Rounded operands move a logit by scale · epsilon, so the loss is judged apart, against PyTorch's own error.
     rounded_products = "loss" in case.name and dtype.itemsize == 2
-    out, *_ = front.check(case.call, case.inputs(dtype), case.leaves, 4 * TOLERANCE[dtype] if rounded_products else None)
+    out, *_ = front.check(
+        case.call, case.inputs(dtype), case.leaves, 4 * TOLERANCE[dtype] if rounded_products else None
+    )
     assert out.dtype == (torch.float32 if rounded_products else dtype)
 
 

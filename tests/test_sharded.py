@@ -18,7 +18,7 @@ from jax import P
 
 import tricaffe.jax as tj
 from tests.sharded_worker import plain_loss
-from tricaffe.torch.nn._sharded import ShardedArcFaceLoss
+from tricaffe.torch.nn import ShardedArcFaceLoss
 
 WORKER = Path(__file__).with_name("sharded_worker.py")
 

@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel
 
-from tricaffe.torch.nn._sharded import ShardedArcFaceLoss
+from tricaffe.torch.nn import ShardedArcFaceLoss
 
 CLASSES, FEATURES, EMBEDDING_SIZE, BATCH = 1001, 64, 32, 120
 

@@ -91,11 +91,13 @@ def box_options(
 def over_scales(options: Options, scales: Sequence[float], canonical_scale: float, canonical_level: float) -> Options:
     if not isinstance(scales, (list, tuple)):
         raise TypeError(f"scales must be a list of numbers, got {type(scales).__name__}")
-    return options._replace(
+    options = options._replace(
         scales=tuple([checks.real("scales", scale) for scale in scales]),
         canonical_scale=checks.real("canonical_scale", canonical_scale),
         canonical_level=checks.real("canonical_level", canonical_level),
     )
+    _check_ranges(options)
+    return options
 
 
 def _check_ranges(options: Options) -> None:

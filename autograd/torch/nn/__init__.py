@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._layers import AngularMargin, BucketOneHot, CaffeRoIAlign, CosinAddm, Power, RoIAlign, RoIAlignRotated, Tile
 from ._losses import ArcFaceLoss, CosFaceLoss
+from ._sharded import ShardedArcFaceLoss
 
 if TYPE_CHECKING:
     from ._poolers import MultiScaleRoIAlign, replace_poolers
@@ -20,6 +21,7 @@ __all__ = [
     "Power",
     "RoIAlign",
     "RoIAlignRotated",
+    "ShardedArcFaceLoss",
     "Tile",
     "replace_poolers",
 ]

@@ -66,7 +66,6 @@ class MultiScaleRoIAlign(Layer, TorchvisionMultiScale):
             output_size, 1.0, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
         )
         options = roi_spec.over_scales(options, () if scales is None else scales, canonical_scale, canonical_level)
-        roi_spec._check_ranges(options)
         super().__init__(
             featmap_names=list(featmap_names),
             output_size=(options.height, options.width),

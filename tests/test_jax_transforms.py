@@ -1,0 +1,128 @@
+"""The primitives under JAX's transforms, and their lowering for GPUs."""
+
+import inspect
+
+import pytest
+import torch
+
+import tricaffe.torch as tc
+
+from . import reference
+from .cases import BY_NAME, CASES
+from .conftest import HAS_GPU
+from .frontends import NchwJax, assert_close, expected, jax_on, to_jax, to_torch
+
+jax = pytest.importorskip("jax")
+jnp, API = jax.numpy, NchwJax()
+every_case = pytest.mark.parametrize("case", CASES, ids=str)
+smooth_cases = pytest.mark.parametrize("case", [case for case in CASES if case.forward_mode], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _x64():
+    with jax_on("cuda" if HAS_GPU else "cpu"):
+        yield
+
+
+def _step(case):
+    return jax.value_and_grad(lambda *x: jnp.sin(case.call(API, *x)).sum(), tuple(range(case.leaves)))
+
+
+def _same(actual, wanted):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(wanted), strict=True):
+        assert_close(to_torch(a), b if isinstance(b, torch.Tensor) else to_torch(b), 1e-9)
+
+
+def test_both_front_ends_have_the_same_signatures():
+    import tricaffe.jax as tj
+
+    def shared(function):
+        own = ("memory_format", "layout", "deterministic")
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values() if p.name not in own
+        ]
+
+    names = set(tc.__all__) - {"nn"}
+    assert names == set(tj.__all__) - {"sharded_margin_cross_entropy"}
+    assert all(shared(getattr(tc, name)) == shared(getattr(tj, name)) for name in names)
+
+
+@smooth_cases
+def test_jvp_and_second_derivatives(case):
+    inputs = case.inputs()
+    leaves, fixed = tuple(inputs[: case.leaves]), inputs[case.leaves :]
+    along = tuple(torch.randn_like(x) for x in leaves)
+    tangent = torch.autograd.functional.jvp(lambda *x: case.call(reference, *x, *fixed), leaves, along)[1]
+    curvature = torch.autograd.functional.vhp(lambda *x: case.call(reference, *x, *fixed).sin().sum(), leaves, along)[1]
+    leaves, along, fixed = (tuple(map(to_jax, group)) for group in (leaves, along, fixed))
+
+    def gradient(*x):
+        return _step(case)(*x, *fixed)[1]
+
+    def derivatives():
+        forward = jax.jvp(lambda *x: case.call(API, *x, *fixed), leaves, along)[1]
+        return forward, jax.jvp(gradient, leaves, along)[1], jax.vjp(gradient, *leaves)[1](along)
+
+    _same(jax.jit(derivatives)(), (tangent, curvature, curvature))
+
+
+def test_the_loss_refuses_what_it_cannot_do():
+    case = BY_NAME["loss"]
+    embeddings, *rest = map(to_jax, case.inputs())
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(lambda x: case.call(API, x, *rest), (embeddings,), (embeddings,))
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        jax.grad(lambda x: _step(case)(x, *rest)[1][0].sum())(embeddings)
+
+
+@every_case
+def test_vmap_scan_and_checkpoint(case):
+    inputs, step = [to_jax(x) for x in case.inputs()], _step(case)
+    both = [jnp.stack([x, jnp.flip(x, 0) if x.ndim else x * 1.1]) for x in inputs]
+    wanted = jax.lax.map(lambda x: step(*x), both)  # a scan
+    _same(
+        jax.tree.map(lambda x: x[0], wanted)[1],
+        expected(lambda api, *x: case.call(api, *x).sin().sum(), case.inputs(), case.leaves, torch.tensor(1.0))[1:],
+    )
+    _same(jax.jit(jax.vmap(step))(*both), wanted)
+
+    def mapped_inside(*x):
+        return jnp.sin(jax.checkpoint(jax.vmap(lambda *x: case.call(API, *x)))(*x)).sum()
+
+    _same(jax.jit(jax.grad(mapped_inside, tuple(range(case.leaves))))(*both), wanted[1])
+    assert jax.eval_shape(step, *inputs)[1][0].shape == inputs[0].shape
+
+
+@smooth_cases
+def test_vmap_is_not_a_loop(case):
+    inputs = [to_jax(x) for x in case.inputs()]
+    axes = [0 if x.ndim else None for x in inputs]
+    text = str(jax.make_jaxpr(jax.vmap(_step(case), axes))(*[jnp.stack([x, x]) if x.ndim else x for x in inputs]))
+    assert "tricaffe_" in text
+    assert "scan" not in text
+
+
+@every_case
+def test_shard_map_over_the_rows(case):
+    """Inputs that the devices share get the sum of their gradients."""
+    with jax_on("cpu"):
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("rows",))
+        inputs = [x[:4] if i in case.rows else x for i, x in enumerate(case.inputs())]
+        specs = tuple(jax.P("rows") if i in case.rows else jax.P() for i in range(len(inputs)))
+        sharded = jax.shard_map(lambda *x: case.call(API, *x), mesh=mesh, in_specs=specs, out_specs=jax.P("rows"))
+        step = jax.value_and_grad(lambda *x: jnp.sin(sharded(*x)).sum(), tuple(range(case.leaves)))
+        wanted = expected(lambda api, *x: case.call(api, *x).sin().sum(), inputs, case.leaves, torch.tensor(1.0))
+        _same(jax.jit(step)(*map(to_jax, inputs)), wanted)
+
+
+def test_a_traced_margin_compiles_once():
+    cosine, labels = BY_NAME["cosin_add_m"].inputs()
+    function = jax.jit(lambda m: API.angular_margin(to_jax(cosine), to_jax(labels), m))
+    for margin in (0.1, 0.4):
+        _same(function(margin), reference.angular_margin(cosine, labels, margin))
+    assert function._cache_size() == 1
+
+
+def test_other_platforms_get_a_clear_error():
+    with pytest.raises(NotImplementedError, match="runs on CPUs and GPUs, got the platform tpu"):
+        jax.jit(lambda x: API.power(x, 2)).trace(jnp.ones(3)).lower(lowering_platforms=("tpu",))

@@ -1,0 +1,248 @@
+"""The custom ops under PyTorch's transforms. These exercise the rules, so most run on the quicker NumPy path."""
+
+import functools
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from torch import func
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tricaffe.torch as tc
+from tricaffe.ops.registry import PRIMITIVES
+
+from . import reference
+from .cases import BY_NAME, CASES, uniform
+from .conftest import HAS_GPU
+from .frontends import assert_close, differentiate, expected
+
+DEVICE = "cuda" if HAS_GPU else "cpu"
+every_case = pytest.mark.parametrize("case", CASES, ids=str)
+smooth_cases = pytest.mark.parametrize("case", [case for case in CASES if case.forward_mode], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def _closed(api, case, device):
+    """The case as a function of its differentiable inputs, and those inputs."""
+    inputs = case.inputs(device=device)
+    return lambda *leaves: case.call(api, *leaves, *inputs[case.leaves :]), tuple(inputs[: case.leaves])
+
+
+def _compare(case, transform, device=DEVICE):
+    ours, truth = (transform(*_closed(api, case, where)) for api, where in ((tc, device), (reference, "cpu")))
+    for actual, wanted in zip(*map(torch.utils._pytree.tree_leaves, (ours, truth)), strict=True):
+        assert_close(actual, wanted, 1e-9)
+
+
+def _directions(leaves):
+    return tuple(torch.cos(torch.arange(x.numel(), device=x.device) * 1.7).reshape(x.shape).to(x.dtype) for x in leaves)
+
+
+def _energy(function):
+    return lambda *leaves: function(*leaves).sin().sum()
+
+
+def _backward(function, leaves, create_graph=False):
+    leaves = [x.requires_grad_() for x in leaves]
+    return torch.autograd.grad(_energy(function)(*leaves), leaves, create_graph=create_graph, materialize_grads=True)
+
+
+def _hessian_product(function, leaves):
+    grads = _backward(function, leaves, create_graph=True)
+    along = sum((g * v).sum() for g, v in zip(grads, _directions(leaves), strict=True))
+    return torch.autograd.grad(along, leaves, materialize_grads=True)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "tricaffe":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+@every_case
+def test_opcheck(case):
+    with _Recorder() as recorder:
+        differentiate(tc, case.call, case.inputs(torch.float32, DEVICE), case.leaves)
+    calls = dict(reversed(recorder.calls))
+    assert len(calls) == 2
+    for op, args in calls.items():
+        once = op is torch.ops.tricaffe.margin_cross_entropy_backward.default
+
+        def fresh(x, once=once):
+            return x.detach().requires_grad_(x.is_floating_point() and not once)
+
+        torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args))
+
+
+@every_case
+def test_func_grad(case):
+    function, leaves = _closed(tc, case, DEVICE)
+    grads = func.grad(_energy(function), tuple(range(case.leaves)))(*leaves)
+    for actual, wanted in zip(grads, _backward(*_closed(reference, case, "cpu")), strict=True):
+        assert_close(actual, wanted)
+
+
+@smooth_cases
+def test_func_jvp(device, case):
+    function, leaves = _closed(tc, case, device)
+    truth, exact = _closed(reference, case, "cpu")
+    wanted = torch.autograd.functional.jvp(truth, exact, _directions(exact))[1]
+    assert_close(func.jvp(function, leaves, _directions(leaves))[1], wanted)
+    if device == "cpu":
+        with torch.autograd.forward_ad.dual_level():
+            out = function(*map(torch.autograd.forward_ad.make_dual, leaves, _directions(leaves)))
+            assert_close(torch.autograd.forward_ad.unpack_dual(out).tangent, wanted)
+
+
+@smooth_cases
+def test_double_backward(case):
+    _compare(case, _hessian_product)
+
+
+def test_second_derivatives_by_the_boxes_on_the_kernels(kernels, backward_kernel):
+    def call(api, x, rois):
+        return api.roi_align(x, rois[:1], 2, 0.5, 1, interpolation="bicubic", box_grad=True)
+
+    case = BY_NAME["roi_box_grad"]
+    _compare(type(case)("few", lambda: [uniform(1, 2, 10, 16), case.make()[1]], call, 2), _hessian_product, kernels)
+
+
+@smooth_cases
+def test_nested_forward_mode(case):
+    function, leaves = _closed(tc, case, DEVICE)
+    along, energy = _directions(leaves), _energy(function)
+    wanted = _hessian_product(*_closed(reference, case, "cpu"))
+    over_reverse = func.jvp(func.grad(energy, tuple(range(case.leaves))), leaves, along)[1]
+    for actual, exact in zip(over_reverse, wanted, strict=True):
+        assert_close(actual, exact, 1e-9)
+    over_forward = func.jvp(lambda *x: func.jvp(energy, x, along)[1], leaves, along)[1]
+    assert_close(over_forward, sum((h * v.cpu()).sum() for h, v in zip(wanted, along, strict=True)), 1e-9)
+
+
+def test_the_loss_refuses_what_it_cannot_do():
+    function, leaves = _closed(tc, BY_NAME["loss"], DEVICE)
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        func.jvp(function, leaves, leaves)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        _hessian_product(function, leaves)
+
+
+@every_case
+def test_vmap_over_each_input_with_gradients(case):
+    inputs = case.inputs(device=DEVICE)
+    step = func.grad_and_value(_energy(functools.partial(case.call, tc)), tuple(range(case.leaves)))
+    for mapped in [*[{i} for i in range(len(inputs))], set(range(len(inputs)))]:
+        other = [(x.flip(0) if x.ndim else x * 1.1) if i in mapped else x for i, x in enumerate(inputs)]
+        both = [
+            torch.stack(pair, -1) if i in mapped else pair[0] for i, pair in enumerate(zip(inputs, other, strict=True))
+        ]
+        grads, value = func.vmap(step, tuple(-1 if i in mapped else None for i in range(len(inputs))))(*both)
+        for item, one in enumerate((inputs, other)):
+            wanted_grads, wanted = step(*one)
+            for actual, exact in zip((*grads, value), (*wanted_grads, wanted), strict=True):
+                assert_close(actual[item], exact)
+
+
+def test_vmap_keeps_a_bad_batch_index_bad(unchecked):
+    rois = torch.tensor([[1.0, 0, 0, 2, 2]])
+    assert func.vmap(lambda x: tc.roi_align(x, rois, 1))(torch.ones(2, 1, 1, 3, 3)).isnan().all()
+
+
+@pytest.mark.slow
+def test_inductor_forward_and_backward():
+    """All cases share one graph, since inductor takes long to start."""
+    inputs = [[x.requires_grad_(i < case.leaves) for i, x in enumerate(case.inputs(device=DEVICE))] for case in CASES]
+    compiled = torch.compile(lambda: [case.call(tc, *x) for case, x in zip(CASES, inputs, strict=True)], fullgraph=True)
+    outputs = compiled()
+    torch.autograd.backward(outputs, [torch.ones_like(out) for out in outputs])
+    for case, given, out in zip(CASES, inputs, outputs, strict=True):
+        wanted = expected(case.call, given, case.leaves, torch.ones(out.shape))
+        for actual, exact in zip((out.detach(), *(x.grad for x in given[: case.leaves])), wanted, strict=True):
+            assert_close(actual, exact)
+
+
+def _may_compile(allowed):
+    return torch.compiler.set_stance("default" if allowed else "fail_on_recompile")
+
+
+@every_case
+def test_dynamic_shapes_compile_once(case):
+    compiled = torch.compile(functools.partial(case.call, tc), backend="aot_eager", fullgraph=True, dynamic=True)
+    for rows in (13, 4, 17):
+        inputs = [x[torch.arange(rows) % 5] if i in case.rows else x for i, x in enumerate(case.inputs(device=DEVICE))]
+        with _may_compile(rows == 13):
+            results = differentiate(None, lambda _, *x: compiled(*x), inputs, case.leaves)
+        for actual, wanted in zip(results, expected(case.call, inputs, case.leaves), strict=True):
+            assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize("op", ["angular_margin", "cosin_add_m"])
+@pytest.mark.parametrize(("kind", "compiles"), [(float, 2), (lambda m: torch.tensor(m, dtype=torch.float64), 1)])
+def test_a_changing_margin_does_not_recompile(op, kind, compiles):
+    compiled = torch.compile(getattr(tc, op), backend="aot_eager", fullgraph=True)
+    cosine, labels = BY_NAME["cosin_add_m"].inputs(device=DEVICE)
+    for step in range(1, 12):
+        wanted = getattr(reference, op)(cosine.cpu(), labels.cpu(), step / 20)
+        with _may_compile(step <= compiles):
+            assert_close(compiled(cosine, labels, kind(step / 20)), wanted)
+
+
+def test_jvp_inside_a_compiled_graph():
+    x = uniform(4).to(DEVICE)
+    slope = torch.compile(
+        lambda x: func.jvp(lambda v: tc.power(v, 3), (x,), (torch.ones_like(x),))[1], backend="aot_eager"
+    )
+    assert_close(slope(x), 3 * x**2)
+
+
+@every_case
+def test_export_save_and_load(case):
+    class Model(torch.nn.Module):
+        def forward(self, inputs):
+            return case.call(tc, *inputs)
+
+    inputs, file, rows = case.inputs(device=DEVICE), io.BytesIO(), torch.export.Dim.DYNAMIC
+    shapes = ([{0: rows} if i in case.rows else None for i in range(len(inputs))],)
+    torch.export.save(torch.export.export(Model(), (inputs,), dynamic_shapes=shapes), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    inputs = [x[:4] if i in case.rows else x for i, x in enumerate(inputs)]
+    results = differentiate(None, lambda _, *x: loaded(list(x)), inputs, case.leaves)
+    for actual, wanted in zip(results, expected(case.call, inputs, case.leaves), strict=True):
+        assert_close(actual, wanted)
+
+
+@smooth_cases
+def test_autocast_changes_and_copies_nothing(case):
+    inputs = case.inputs(torch.bfloat16, DEVICE)
+    with torch.autocast(DEVICE, torch.bfloat16), _Recorder() as recorder:
+        out = case.call(tc, *inputs)
+    assert torch.equal(out, case.call(tc, *inputs))
+    assert any(x is inputs[0] for x in torch.utils._pytree.tree_leaves(recorder.calls[0][1]))
+
+
+def test_a_margin_first_seen_in_inference_mode_still_trains():
+    cosine, labels = BY_NAME["cosin_add_m"].inputs(device=DEVICE)
+    with torch.inference_mode():
+        out = tc.cosin_add_m(cosine, labels, 0.123)
+    assert torch.equal(differentiate(tc, lambda api, *x: api.cosin_add_m(*x, 0.123), [cosine, labels], 1)[0], out)
+
+
+def test_schemas_stay_compatible():
+    """Exported graphs name these. A schema may only gain trailing arguments with defaults."""
+    released = [
+        torch._C.parse_schema(line) for line in Path(__file__).with_name("schemas.txt").read_text().splitlines()
+    ]
+    assert {schema.name.removeprefix("tricaffe::") for schema in released} == set(PRIMITIVES)
+    for schema in released:
+        current = getattr(torch.ops.tricaffe, schema.name.removeprefix("tricaffe::")).default._schema
+        assert current.is_backward_compatible_with(schema), schema.name
