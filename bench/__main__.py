@@ -18,6 +18,7 @@ from .cases import SUITES, Case, suite
 COMMANDS = {
     "run": "check and time the cases, and store the results",
     "report": "registers, spills, shared memory and access widths on sm_90; needs no GPU",
+    "overhead": "our Python time per call, without the launches; needs no GPU",
     "tune": "try block sizes on this GPU and update ops/tuning.json",
     "compare": "list regressions between two result files",
     "publish": "write the docs' tables and chart from the stored results",
@@ -83,10 +84,10 @@ def main() -> int:
         slower = list(store.regressions(args.files[0], args.files[1], args.threshold))
         print("\n".join(slower) or "No regressions.")
         return int(bool(slower))
-    if args.command == "report":
-        from . import publish, report
+    if args.command in ("report", "overhead"):
+        from . import overhead, publish, report
 
-        rows = list(report.rows(selected(args, "headline")))
+        rows = list(report.rows(selected(args, "headline")) if args.command == "report" else overhead.rows())
         print(publish.table(list(rows[0]), [list(row.values()) for row in rows]))
         if args.output:
             args.output.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -120,7 +120,7 @@ def _timed(trial: Trial, work: timing.Work, budget: float) -> Row:
     if trial.device == "cuda":
         seconds = statistics.median(wall)
         row["device"] = timing.summary(timing.device_times(work, len(wall), min(1.5 * seconds, 5e-3)))
-        if trial.case.in_jax:
+        if trial.case.in_jax or seconds < 0.01:
             row["stream"] = timing.summary(
                 timing.stream_times(work, lambda _: torch.cuda.synchronize(), _calls(seconds))
             )

@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
@@ -31,9 +31,8 @@ class Search(NamedTuple):
     candidates: list[dict[str, int]]
 
 
-def _grid(keep: Callable[..., bool] = lambda **_: True, **choices: Sequence[int]) -> list[dict[str, int]]:
-    points = (dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
-    return [point for point in points if keep(**point)]
+def _grid(**choices: Sequence[int]) -> list[dict[str, int]]:
+    return _tiles(" ".join(choices), *itertools.product(*choices.values()))
 
 
 def _tiles(names: str, *points: tuple[int, ...]) -> list[dict[str, int]]:
@@ -41,31 +40,19 @@ def _tiles(names: str, *points: tuple[int, ...]) -> list[dict[str, int]]:
 
 
 def searches() -> Iterator[Search]:
-    streams = _grid(bytes=(2048, 4096, 8192, 16384, 32768), warps=(4, 8))
+    streams = _grid(bytes=(4096, 8192, 16384, 32768), warps=(4,))
     for size, dtype in ((4, "float32"), (2, "bf16")):
-        yield Search(f"power/{size}", f"power (2|-0.5) 256MB {dtype}", "both", streams)
+        yield Search(f"power/{size}", f"power (2|-0.5|0.37) 256MB {dtype}", "both", streams)
         yield Search(f"margin/{size}", f"angular_margin 256MB {dtype}", "both", streams)
         yield Search(f"one_hot/{size}", f"one_hot 16 256MB {dtype}", "forward", streams)
         yield Search(f"one_hot_backward/{size}", f"one_hot 16 256MB {dtype}", "backward", streams)
-    yield Search("tile", "tile x3 256MB", "forward", _grid(bytes=(2048, 4096, 8192, 16384), warps=(4, 8)))
-    yield Search("tile_backward", "tile x3 256MB", "backward", _grid(bytes=(1024, 2048, 4096, 8192), warps=(4, 8)))
+    yield Search("tile", "tile x3 256MB", "forward", _grid(bytes=(2048, 4096, 8192), warps=(4,)))
+    yield Search("tile_backward", "tile x3 256MB", "backward", _grid(bytes=(1024, 2048, 4096), warps=(4,)))
 
-    gathers = _grid(
-        lambda bins, channels, warps: 8 <= bins * channels // (32 * warps) <= 32,
-        bins=(8, 16, 64),
-        channels=(16, 32, 64, 128, 256),
-        warps=(1, 2, 4, 8),
-    )
-    rows = _grid(
-        lambda step, warps, **_: 2 <= 8 * step // warps <= 16,
-        channels=(32, 64, 256),
-        step=(1, 2, 4, 8),
-        warps=(2, 4, 8),
-    )
-    shapes = _tiles("height width", (4, 16), (8, 8), (4, 8))
-    blocks = _tiles(
-        "channels warps entries", (64, 4, 32), (128, 4, 32), (128, 8, 32), (256, 8, 32), (128, 4, 16), (128, 8, 64)
-    )
+    gathers = _tiles("bins channels warps", (8, 16, 1), (8, 32, 1), (8, 64, 1), (8, 64, 2), (16, 32, 1), (64, 32, 4))
+    rows = _tiles("channels step warps", (16, 1, 4), (32, 1, 4), (32, 2, 8), (32, 1, 8), (64, 2, 8), (16, 2, 2))
+    shapes = _tiles("height width", (4, 8), (4, 4), (2, 16), (8, 8))
+    blocks = _tiles("channels warps entries", (64, 4, 32), (128, 4, 32), (256, 4, 32))
     for variant, kind in (
         ("nchw32", "NCHW float32"),
         ("nhwc16", "NHWC bf16"),
@@ -82,44 +69,39 @@ def searches() -> Iterator[Search]:
     names = "rows classes depth warps stages"
     forward = _tiles(
         names,
+        (128, 64, 64, 4, 3),
         (128, 64, 64, 4, 4),
+        (128, 64, 128, 4, 2),
         (128, 128, 64, 4, 3),
         (128, 128, 64, 8, 3),
         (128, 128, 128, 8, 3),
         (128, 256, 64, 8, 3),
-        (128, 256, 64, 8, 4),
-        (256, 128, 64, 8, 3),
         (64, 128, 64, 4, 3),
-        (128, 128, 32, 8, 5),
+        (64, 256, 64, 4, 2),
     )
-    centres = _tiles(
-        names,
-        (64, 128, 128, 4, 3),
-        (64, 128, 128, 8, 3),
-        (64, 128, 256, 8, 3),
-        (64, 128, 256, 8, 4),
-        (64, 64, 128, 4, 3),
-        (32, 64, 256, 4, 4),
-        (32, 128, 128, 8, 4),
-    )
+    centres = _tiles(names, (64, 128, 128, 4, 3), (32, 128, 128, 4, 5), (64, 128, 256, 8, 4), (32, 64, 256, 4, 5))
     embeddings = _tiles(
         names + " waves",
         (128, 64, 128, 4, 3, 2),
-        (128, 64, 128, 8, 3, 2),
         (128, 64, 256, 8, 3, 1),
         (128, 64, 256, 8, 4, 1),
         (128, 128, 128, 8, 3, 1),
+        (128, 64, 128, 8, 6, 1),
+        (64, 64, 256, 4, 4, 1),
     )
     for variant, cases in (("small", " 128x360232 bf16"), ("large", " 1024x360232 bf16")):
-        fusions = _grid(fuse=(0, 1) if variant == "small" else (0,))
-        tiles = [a | b for a in forward for b in fusions]
-        yield Search(
-            f"loss_statistics/{variant}", cases, "forward", [a | b for a in tiles for b in _grid(waves=(1, 2, 4))]
-        )
-        yield Search(f"loss_centres/{variant}", cases, "backward", centres)
+        tiles = [point | {"fuse": int(variant == "small")} for point in forward]
+        yield Search(f"loss_statistics/{variant}", cases, "forward", [*tiles, forward[6] | {"fuse": 0}])
         yield Search(f"loss_embeddings/{variant}", cases, "backward", embeddings)
         yield Search(f"loss_logits/{variant}", cases, "backward", tiles)
-        yield Search(f"loss/{variant}", cases, "backward", _grid(most_classes=(8448, 16896, 33792, 67584, 135168)))
+    yield Search("loss_centres/large", " 1024x360232 bf16", "backward", centres)
+    tiles = _tiles(names, (128, 64, 32, 4, 3), (128, 64, 32, 8, 3), (128, 128, 32, 8, 3))
+    yield Search("loss_statistics/float32", " 1024x85742 float32", "forward", tiles)
+    yield Search("loss_logits/float32", " 1024x85742 float32", "backward", tiles)
+    tiles = _tiles(names, (32, 128, 64, 4, 3), (32, 128, 128, 8, 3))
+    yield Search("loss_centres/float32", " 1024x85742 float32", "backward", tiles)
+    tiles = _tiles(names + " waves", (128, 32, 64, 4, 3, 2), (128, 32, 128, 8, 3, 1))
+    yield Search("loss_embeddings/float32", " 1024x85742 float32", "backward", tiles)
 
 
 def _cases(search: Search) -> list[Case]:
@@ -147,11 +129,14 @@ def _objection(search: Search, entries: Entries, machine: Machine, shared_bytes:
 
 
 def _score(trials: Sequence[tuple[Trial, Any]], direction: str) -> list[float]:
-    """Each case's time in microseconds."""
+    """Each case's time in microseconds. Every tuned kernel is deterministic, so a bit that moves is a race."""
     times = []
     for trial, expected in trials:
-        trial.checked(trial.both(trial.ours), expected)
-        times.append(1e6 * statistics.median(timing.device_times(trial.work(trial.ours, direction), 9, 1e-3)))
+        results = trial.both(trial.ours)
+        trial.checked(results, expected)
+        if not all(all(map(torch.equal, results, trial.both(trial.ours))) for _ in range(3)):
+            raise WrongResultError(f"{trial.case.name}: the result changes from run to run")
+        times.append(1e6 * statistics.median(timing.device_times(trial.work(trial.ours, direction), 9, 2e-3)))
     return times
 
 

@@ -29,7 +29,7 @@ def array(xp: Framework, name: str, value: Any) -> Any:
 
 
 def is_real(value: Any) -> bool:
-    return type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+    return type(value) in (float, int) or (isinstance(value, numbers.Real) and not isinstance(value, bool))
 
 
 def is_integer(value: Any) -> bool:
@@ -37,7 +37,7 @@ def is_integer(value: Any) -> bool:
 
 
 def real(name: str, value: Any) -> float:
-    if not is_real(value):
+    if type(value) is not float and not is_real(value):
         raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")

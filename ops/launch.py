@@ -21,7 +21,7 @@ class Machine(NamedTuple):
 
     def float32_products(self, tf32: bool = False) -> str:
         """`tl.dot`'s input precision. Three TF32 products are as exact as float32, and on tensor cores."""
-        if not self.arch.startswith("sm_"):
+        if self.arch.startswith("gfx"):
             return "ieee"
         return "tf32" if tf32 else "tf32x3"
 

@@ -53,6 +53,8 @@ class Framework(Protocol):
 
     def zeros(self, shape: tuple[int, ...], dtype: str, beside: Tensor) -> Tensor: ...
 
+    def with_first_column(self, matrix: Tensor, value: float) -> Tensor: ...
+
     def loop(self, function: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Any:
         """Map `function` over the inputs' first axis, and stack each of its outputs."""
 
@@ -88,7 +90,7 @@ class Primitive:
     # (xp, size, options, batched, *inputs) -> outputs, batch axis first; or None to ask for a loop.
     batch: Callable[..., Sequence[Tensor] | None] | None = None
     several_outputs: bool = False
-    drops: Callable[[Any], tuple[str, ...]] = lambda options: ()  # inputs that the rules never read
+    drops_last: Callable[[Any], bool] = lambda options: False  # the rules never read the last input, or list of them
     keeps_outputs: tuple[int, ...] = ()
     scalars: tuple[str, ...] = ()  # inputs that may be `on_host`
     verify: Callable[..., None] | None = None  # (options, arrays, *values): raises on a bad value
@@ -97,11 +99,11 @@ class Primitive:
     def input_name(self, index: int) -> str:
         return self.inputs[min(index, len(self.inputs) - 1)].rstrip("?[]")
 
-    def kept(self, options: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+    def kept(self, options: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Any, Any]:
         """The inputs and outputs that the derivative rules may read, with None for the others."""
-        dropped = self.drops(options)
+        count = len(self.inputs) - self.drops_last(options)
         return (
-            [None if dropped and self.input_name(i) in dropped else x for i, x in enumerate(inputs)],
+            inputs if count == len(self.inputs) else [*inputs[:count], *[None] * (len(inputs) - count)],
             [x if i in self.keeps_outputs else None for i, x in enumerate(outputs)],
         )
 

@@ -87,7 +87,7 @@ def jax_lowering():
         if "loss" in case.name:
             return [{5: 256, 11: 1000, 22: 2000}.get(n, 64) for n in shape]
         if len(shape) == 4 and case.rows != (0,):
-            return shape[0], *shape[2:], 64  # NHWC
+            return shape[0], *shape[2:], 256  # NHWC
         return [64 * n for n in shape] if case.rows[0] == 0 else shape
 
     class Nhwc(NchwJax):

@@ -91,11 +91,21 @@ def test_deterministic_mode_repeats_its_bits(name):
         assert (actual.cpu() - wanted).norm() < (1e-2 if "max" in name else 1e-5) * wanted.norm()  # near-ties may flip
 
 
-def test_the_loss_repeats_its_bits():
-    inputs = [torch.randn(n, 192, device="cuda").bfloat16() for n in (300, 85_742)]
-    inputs.append(torch.randint(50, (300,), device="cuda"))
-    first, *others = (differentiate(tc, lambda api, *x: api.margin_cross_entropy(*x), inputs, 2) for _ in range(4))
+@pytest.mark.parametrize(("rows", "depth"), [(128, 512), (100, 192), (300, 192), (1024, 512)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 6e-3), (torch.float16, 1e-3), (torch.float32, 1e-5)])
+def test_the_loss_has_no_race(rows, depth, dtype, tolerance):
+    """Long pipelines at real sizes: a race shows as moving bits, or as an error above that of rounding."""
+    inputs = [(0.05 * torch.randn(n, depth, device="cuda")).to(dtype) for n in (rows, 150_001)]
+    inputs.append(torch.randint(50, (rows,), device="cuda"))
+    first, *others = (
+        differentiate(tc, lambda api, *x: api.margin_cross_entropy(*x), inputs, 2, torch.tensor(1024.0))
+        for _ in range(8)
+    )
     assert all(all(map(torch.equal, first, other)) for other in others)
+    wide = [inputs[0].double(), inputs[1].double(), inputs[2]]
+    wanted = differentiate(None, lambda _, *x: formulas.margin_cross_entropy_by_rows(*x), wide, 2, torch.tensor(1024.0))
+    for actual, exact in zip(first, wanted, strict=True):
+        assert (actual.double() - exact).norm() < tolerance * exact.norm()
 
 
 def test_subnormal_bases():

@@ -31,7 +31,7 @@ def run_on_host(primitive: Primitive, *args: jax.Array, options: Any, present: S
     def callback(*values: Any) -> list[np.ndarray]:
         results = [np.empty(x.shape, x.dtype) for x in outputs]
         inputs = spread(present, [np.asarray(x) for x in values])
-        host.run(primitive, Machine(processors=2, allow_tf32=tf32), options, results, inputs)
+        host.run(primitive, Machine("interpreter", 2, allow_tf32=tf32), options, results, inputs)
         return results
 
     return jax.pure_callback(callback, [jax.ShapeDtypeStruct(x.shape, np.dtype(x.dtype)) for x in outputs], *args)

@@ -44,6 +44,9 @@ class _Jax:
     def zeros(self, shape: tuple[int, ...], dtype: str, beside: Any) -> jax.Array:
         return jnp.zeros(shape, dtype)
 
+    def with_first_column(self, matrix: Any, value: float) -> jax.Array:
+        return jnp.pad(matrix, ((0, 0), (1, 0)), constant_values=value)
+
     def loop(self, function: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Any]) -> Any:
         return jax.lax.map(function, inputs)
 

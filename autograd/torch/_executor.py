@@ -1,11 +1,13 @@
 """Run a primitive on real tensors."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.cuda import _exchange_device, _maybe_exchange_device
 
 from tricaffe.ops import host
 from tricaffe.ops.checks import value_checks_on
@@ -17,6 +19,8 @@ from ._framework import DTYPES, describe
 
 MOST_PLANS = 4096
 Inputs = Sequence[Tensor | None]
+_scalar_parts = functools.lru_cache(functools.partial(float_parts, dtype="float64"))
+_current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # absent from CPU builds
 
 
 def describe_all(inputs: Inputs, device: torch.device) -> list[Any]:
@@ -51,7 +55,7 @@ def describe_call(primitive: Primitive, inputs: Inputs, options: Any, device: to
 def machine_of(device: torch.device) -> Machine:
     switches = torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.fp32_precision == "tf32"
     if device.type != "cuda":
-        return Machine("sm_90", 2, *switches)
+        return Machine("interpreter", 2, *switches)
     gpu = torch.cuda.get_device_properties(device)
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     return Machine(arch, gpu.multi_processor_count, *switches)
@@ -82,7 +86,7 @@ def run_on_host(primitive: Primitive, inputs: Inputs, options: Any) -> list[Tens
 
 
 class _Step:
-    """One launch. After its first run it calls the compiled kernel, and skips Triton's binding of arguments."""
+    """One launch. After its first run it calls the compiled kernel with bare addresses, and skips Triton's binding."""
 
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
@@ -91,17 +95,17 @@ class _Step:
         self.tuples = [(i, x) for i, x in enumerate(self.values) if type(x) is tuple and holds_arrays(x)]
         self.compiled: Any = None
 
-    def __call__(self, buffers: Sequence[Any], stream: int) -> None:
+    def arguments(self, buffers: Sequence[Any]) -> list[Any]:
         values = self.values.copy()
         for i, slot in self.buffers:
             values[i] = buffers[slot]
         for i, group in self.tuples:
             values[i] = resolved(group, lambda array: buffers[array.slot])
-        if self.compiled is None:
-            grid = self.launch.programs, 1, 1
-            self.compiled = self.launch.kernel[grid](*values, **self.launch.options())[grid]
-        else:
-            self.compiled(*values, stream=stream)
+        return values
+
+    def first_run(self, buffers: Sequence[Any]) -> Any:
+        grid = self.launch.programs, 1, 1
+        return self.launch.kernel[grid](*self.arguments(buffers), **self.launch.options())[grid]
 
 
 class _Prepared:
@@ -128,17 +132,21 @@ class _Prepared:
         device, buffers = self.device, list[Any](inputs)
         for shape, strides, dtype in self.allocations:
             buffers.append(torch.empty_strided(shape, strides, dtype=dtype, device=device))
+        addresses = [x if x is None else x.data_ptr() for x in buffers]
         for slot in self.scalars:
-            buffers[slot] = float_parts(buffers[slot].item(), "float64")
+            addresses[slot] = buffers[slot] = _scalar_parts(buffers[slot].item())
         for slot in self.zeroed:
             buffers[slot].zero_()
-        previous = torch.cuda._exchange_device(device.index)
+        previous = _exchange_device(device.index)
         try:
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
+            stream = _current_stream(device.index)
             for step in self.steps:
-                step(buffers, stream)
+                if step.compiled is None:
+                    step.compiled = step.first_run(buffers)
+                else:
+                    step.compiled(*step.arguments(addresses), stream=stream)
         finally:
-            torch.cuda._maybe_exchange_device(previous)
+            _maybe_exchange_device(previous)
         return buffers[self.outputs]
 
 

@@ -23,13 +23,17 @@ def _host_scalar(value: float) -> Tensor:
         return torch.tensor(value, dtype=torch.float64, device="cpu")
 
 
+_ORDINARY_KEYS = {
+    torch._C.DispatchKeySet(key).add(torch._C.DispatchKey.BackendSelect).raw_repr()
+    for key in (torch._C.DispatchKey.ADInplaceOrView, torch._C.DispatchKey.BackendSelect)
+}
+shortcuts: dict[str, Callable[[Sequence[Any], Any], Sequence[Tensor] | None]] = {}
+"""Each op's way round the dispatcher, which returns None for tensors that need it."""
+
+
 def is_plain_eager() -> bool:
-    """Whether a tensor made now is an ordinary one, that may be kept."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-    )
+    """Whether nothing is tracing, transforming or intercepting ops."""
+    return not torch.compiler.is_compiling() and torch._C._dispatch_tls_local_include_set().raw_repr() in _ORDINARY_KEYS
 
 
 class _Torch:
@@ -38,7 +42,9 @@ class _Torch:
     array_name = "torch.Tensor"
 
     def call(self, name: str, inputs: Sequence[Any], options: Any) -> Sequence[Tensor]:
-        if name == "roi_align":
+        if is_plain_eager() and (outputs := shortcuts[name](inputs, options)) is not None:
+            return outputs
+        if name == "roi_align":  # the one schema with a list of tensors
             inputs = (*inputs[:3], list(inputs[3:]))
         if isinstance(options[-1], tuple) and hasattr(options[-1], "_fields"):
             options = (*options[:-1], *options[-1])
@@ -49,13 +55,16 @@ class _Torch:
         return DTYPE_NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return x.to(DTYPES[dtype])
+        return x if x.dtype == DTYPES[dtype] else x.to(DTYPES[dtype])
 
     def arange(self, n: int, beside: Tensor) -> Tensor:
         return torch.arange(n, device=beside.device)
 
     def zeros(self, shape: tuple[int, ...], dtype: str, beside: Tensor) -> Tensor:
         return torch.zeros(shape, dtype=DTYPES[dtype], device=beside.device)
+
+    def with_first_column(self, matrix: Tensor, value: float) -> Tensor:
+        return torch.constant_pad_nd(matrix, (1, 0), value)
 
     def loop(self, function: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Any:
         return [torch.stack(parts) for parts in zip(*map(function, zip(*inputs, strict=True)), strict=True)]

@@ -5,22 +5,26 @@ gets an Autograd kernel of the kind that PyTorch generates for its own ops. Ever
 in exported and compiled graphs too.
 """
 
+import functools
+import re
 import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
+from torch._C import DispatchKeySet, _dispatch_keys
+from torch._C._autograd import _profiler_enabled
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import has_torch_function
 
 from tricaffe.ops.primitive import Call, Primitive
 from tricaffe.ops.registry import PRIMITIVES
 
 from ._executor import Inputs, allocate, common_device, describe_all, run_on_gpu, run_on_host
-from ._framework import DTYPES, XP, describe
+from ._framework import XP, describe, shortcuts
 
 _LIBRARY = torch.library.Library("tricaffe", "DEF")
 _SCHEMA_TYPES = {
@@ -32,7 +36,13 @@ _SCHEMA_TYPES = {
     tuple[int, ...]: "SymInt[]",
     tuple[float, ...]: "float[]",
 }
-_RUNNERS = {DispatchKey.CPU: run_on_host, DispatchKey.CUDA: run_on_gpu}
+_ORDINARY_TENSOR_KEYS = {"CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA"}
+
+
+@functools.cache
+def _is_ordinary(keys: int) -> bool:
+    """Whether a tensor with these dispatch keys is plain dense memory."""
+    return set(re.findall(r"\w+", str(DispatchKeySet.from_raw_repr(keys)))[1:]) <= _ORDINARY_TENSOR_KEYS
 
 
 def _schema_options(options: Any) -> list[str]:
@@ -58,13 +68,13 @@ class _Op:
         self.variadic = primitive.inputs[-1].endswith("[]")
         *own, last = typing.get_type_hints(primitive.options).values()
         self.nested = None if last in _SCHEMA_TYPES else (len(own), last)
-        self.function = type(f"{primitive.name}_", (_Derivatives,), {})  # names the node in autograd's messages
-        self.runners: dict[int, Callable[..., list[Tensor]] | None] = {}
+        self.function: Any = type(f"{primitive.name}_", (_Derivatives,), {})  # names the node in autograd's messages
+        shortcuts[primitive.name] = self._shortcut
 
         _LIBRARY.define(_schema(primitive), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
         self.overload = getattr(torch.ops.tricaffe, primitive.name).default
-        for key, runner in _RUNNERS.items():
-            _LIBRARY.impl(primitive.name, self._kernel(runner), key.name)
+        _LIBRARY.impl(primitive.name, self._kernel(run_on_host), "CPU")
+        _LIBRARY.impl(primitive.name, self._kernel(run_on_gpu), "CUDA")
         _LIBRARY.impl(primitive.name, self._autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(self.overload, self._kernel(_fake), lib=_LIBRARY)
         torch.library.register_vmap(self.overload, self._vmap, lib=_LIBRARY)
@@ -85,20 +95,24 @@ class _Op:
     def _kernel(self, runner: Callable[..., list[Tensor]]) -> Callable[..., Any]:
         return lambda *args: self._result(runner(self.primitive, self._flat(args), self._options(args)))
 
-    def _autograd(self, keys: Any, *args: Any) -> Any:
-        inputs, options = self._flat(args), self._options(args)
-        if keys.raw_repr() not in self.runners:
-            below = keys & torch._C._after_autograd_keyset
-            self.runners[keys.raw_repr()] = _RUNNERS.get(below.highestPriorityTypeId())
-        runner = self.runners[keys.raw_repr()]
-        reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-        tracked = reverse and any(x is not None and x.requires_grad for x in inputs)
-        if runner and not tracked and forward_ad._current_level < 0:
-            return self._result(runner(self.primitive, inputs, options))
+    def _shortcut(self, inputs: Sequence[Any], options: Any) -> Sequence[Tensor] | None:
+        """The dispatcher takes longer than a small kernel runs, so ordinary tensors go straight to the device."""
+        if has_torch_function(inputs) or _profiler_enabled():
+            return None
+        runner, tracked = run_on_host, False
+        for x in inputs:
+            if x is not None:
+                if not _is_ordinary(_dispatch_keys(x).raw_repr()):
+                    return None
+                runner, tracked = run_on_gpu if x.is_cuda else runner, tracked or x.requires_grad
+        if forward_ad._current_level >= 0 or (tracked and torch.is_grad_enabled()):
+            return self.function.apply((self.primitive, options, runner), *inputs)
+        return runner(self.primitive, inputs, options)
 
-        def compute() -> Sequence[Tensor]:
-            if runner:  # nothing lies between autograd and the device: save a second trip through the dispatcher
-                return runner(self.primitive, inputs, options)
+    def _autograd(self, keys: Any, *args: Any) -> Any:
+        reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def redispatch(*_: Any) -> Sequence[Tensor]:
             # A Function's forward turns both modes off, but outer `torch.func` levels still need them.
             with (
                 torch.set_grad_enabled(reverse),
@@ -108,10 +122,9 @@ class _Op:
                 result = self.overload.redispatch(keys & torch._C._after_autograd_keyset, *args)
             return (result,) if isinstance(result, Tensor) else result
 
-        if runner:
-            return self._result(self.function.apply((self.primitive, options, compute), *inputs))
         with enable_single_level_autograd_function():
-            return self._result(self.function.apply((self.primitive, options, compute), *inputs))
+            job = self.primitive, self._options(args), redispatch
+            return self._result(self.function.apply(job, *self._flat(args)))
 
     def _vmap(self, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
         if self.variadic and axes[self.tensors - 1] is None:
@@ -132,11 +145,10 @@ class _Derivatives(_SingleLevelFunction):
     """Applies a primitive's rules."""
 
     @staticmethod
-    def forward(ctx: Any, job: tuple[Primitive, Any, Callable[[], Sequence[Tensor]]], *inputs: Any) -> Any:
-        ctx.primitive, ctx.options, compute = job
-        outputs = compute()
+    def forward(ctx: Any, job: tuple[Primitive, Any, Callable[..., Sequence[Tensor]]], *inputs: Any) -> Any:
+        ctx.primitive, ctx.options, runner = job
+        outputs = runner(job[0], inputs, job[1])
         ctx.arrays = [None if x is None else describe(x) for x in inputs]
-        ctx.devices = [None if x is None else x.device for x in inputs]
         ctx.results = [(x.shape, x.dtype, x.device) for x in outputs]
         kept_inputs, kept_outputs = ctx.primitive.kept(ctx.options, inputs, outputs)
         ctx.save_for_backward(*kept_inputs, *kept_outputs)
@@ -150,10 +162,8 @@ class _Derivatives(_SingleLevelFunction):
         if all(grad is None for grad in grads):
             return (None,) * (count + 1)
         results = ctx.primitive.vjp(XP, Call(ctx.arrays, saved[:count], saved[count:], ctx.options), needs, *grads)
-        return None, *[
-            x.to(device, DTYPES[array.dtype]) if need and x is not None else None
-            for x, need, array, device in zip(results, needs, ctx.arrays, ctx.devices, strict=True)
-        ]
+        # Autograd itself casts each gradient to its input's type, and moves a scalar's to its device.
+        return None, *[x if need else None for x, need in zip(results, needs, strict=True)]
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:

@@ -26,15 +26,23 @@ class Chunk(NamedTuple):
 
 @triton.jit
 def _load_rows(
-    matrix: tl.tensor, row: tl.tensor, stride: int, first: tl.tensor, DEPTH: tl.constexpr, SHAPE: tl.constexpr
+    matrix: tl.tensor,
+    row: tl.tensor,
+    stride: int,
+    first: tl.tensor,
+    DEPTH: tl.constexpr,
+    SHAPE: tl.constexpr,
+    LAST_USE: tl.constexpr = False,
 ) -> tl.tensor:
     """[rows, DEPTH] of an operand, from column `first`."""
     column = (first + tl.arange(0, DEPTH))[None, :]
     pointers = matrix + widened(row, SHAPE.wide)[:, None] * stride + column
     if SHAPE.padded_depth % DEPTH == 0:  # noqa: SIM108
-        block = tl.load(pointers)
+        block = tl.load(pointers, eviction_policy="evict_first" if LAST_USE else "")
     else:
-        block = tl.load(pointers, mask=column < SHAPE.padded_depth, other=0)
+        block = tl.load(
+            pointers, mask=column < SHAPE.padded_depth, other=0, eviction_policy="evict_first" if LAST_USE else ""
+        )
     return block
 
 
@@ -47,12 +55,13 @@ def _load_centres(
     chunk: Chunk,
     DEPTH: tl.constexpr,
     SHAPE: tl.constexpr,
+    LAST_USE: tl.constexpr = False,
 ) -> tl.tensor:
     """Centres by their place in the chunk; one past its end reads the last."""
     local = tl.minimum(local, revealed(chunk.classes).to(tl.int32) * SHAPE.sub_centers - 1)
     if SHAPE.direct:
         row = local + revealed(chunk.first).to(tl.int32) * SHAPE.sub_centers
-        block = _load_rows(centres, row, problem.weight_strides[0], first, DEPTH, SHAPE)
+        block = _load_rows(centres, row, problem.weight_strides[0], first, DEPTH, SHAPE, LAST_USE)
     else:
         block = _load_rows(centres, local, SHAPE.padded_depth, first, DEPTH, SHAPE)
     return block
@@ -137,7 +146,10 @@ def _cosines(
             e = _load_rows(units, row, SHAPE.padded_depth, first, DEPTH, SHAPE)
             sums = product(e, tl.trans(w), sums, SHAPE.precision)
             if MAKE_NORMS:  # saves a pass over the weight, which is most of the time at a small batch
-                pieces = tl.reshape(w, (local.shape[0], DEPTH // 8, 8)).to(SHAPE.real)
+                # A second load, which the eviction policy keeps from being merged with the first. When a pipelined
+                # operand has another use, Triton 3.6 refills its buffer while the tensor cores are still reading it.
+                again = _load_centres(centres, centre, first, problem, chunk, DEPTH, SHAPE, True)
+                pieces = tl.reshape(again, (local.shape[0], DEPTH // 8, 8)).to(SHAPE.real)
                 squares += tl.sum(pieces * pieces, 2)
         if MAKE_NORMS:
             inverse = inverse_norm(tl.sum(squares, 1))
@@ -350,4 +362,7 @@ def loss_embeddings_backward_kernel(
         sums = product(tl.load(grad_rows + local[None, :]), w, sums, SHAPE.precision)
     place = partial + (widened(split * rows + row, SHAPE.wide)[:, None] * SHAPE.depth + column)
     mask = (row < rows)[:, None] & (column < SHAPE.depth)
-    tl.store(place, sums + tl.load(place, mask & (revealed(chunk.first) > 0), other=0), mask)
+    if revealed(chunk.first) == 0:
+        tl.store(place, sums, mask)
+    else:  # needs no registers for the old values; each entry has one owner, so the order is fixed
+        tl.atomic_add(place, sums, mask, sem="relaxed")

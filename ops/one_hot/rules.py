@@ -34,7 +34,7 @@ PRIMITIVES = (
         jvp=_jvp,
         vjp=_vjp,
         batch=lambda xp, size, options, *rest: xp.call("bucket_one_hot", stacked(xp, size, *rest), options),
-        drops=lambda options: ("tangent",),
+        drops_last=lambda options: True,
     ),
     Primitive(
         "bucket_one_hot_backward",
@@ -45,6 +45,6 @@ PRIMITIVES = (
         jvp=lambda xp, call, along_x, along_grad: [_collect(xp, call, along_grad)],
         vjp=lambda xp, call, needs, vector: [None, _spread(xp, call, vector if needs[1] else None)],
         batch=lambda xp, size, options, *rest: xp.call("bucket_one_hot_backward", stacked(xp, size, *rest), options),
-        drops=lambda options: ("grad",),
+        drops_last=lambda options: True,
     ),
 )

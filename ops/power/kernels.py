@@ -20,6 +20,14 @@ def _by_multiplying(base: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
     return value
 
 
+@triton.jit
+def _by_library(base: tl.tensor, power: tl.tensor) -> tl.tensor:
+    """Triton's build of libdevice misreads a subnormal float32 base, so such a base is scaled up first."""
+    tiny = tl.abs(base) < 2.0**-126
+    value = libdevice.pow(tl.where(tiny, base * 2.0**24, base), tl.zeros_like(base) + power)
+    return tl.where(tiny, value * libdevice.pow(tl.full((), 2.0**-24, base.dtype), power), value)
+
+
 @triton.jit(do_not_specialize=["count"])
 def power_kernel(
     x: tl.tensor,
@@ -52,7 +60,7 @@ def power_kernel(
     if HALVES != 0:
         base = tl.full((), shift, REAL) + tl.full((), scale, REAL) * base.to(REAL)
         if HALVES is None:
-            value *= libdevice.pow(base, tl.full((BLOCK,), power, REAL))
+            value *= _by_library(base, tl.full((), power, REAL))
         else:
             value *= _by_multiplying(base, HALVES)
     if grad is not None:

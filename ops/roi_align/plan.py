@@ -83,8 +83,9 @@ def _by_samples(
 ) -> Launch:
     """A gather or a scatter over a pooled array of NCHW shape `pooled`."""
     count, channels, height, width = pooled
-    block = power_of_two(channels, most=tuned["channels"])
-    bins = power_of_two(height * width, most=tuned["bins"] * tuned["channels"] // block)
+    entries = tuned["bins"] * tuned["channels"]  # few bins leave room for more channels, and the reverse
+    block = power_of_two(channels, most=entries // power_of_two(height * width, most=tuned["bins"]))
+    bins = power_of_two(height * width, most=entries // block)
     arguments |= {"channels": channels, "BINS": bins, "CHANNELS": block}
     return _launch(
         kernel, count * cdiv(height * width, bins) * cdiv(channels, block), arguments, writes, tuned["warps"]

@@ -124,7 +124,7 @@ PRIMITIVES = (
         vjp=_vjp,
         batch=_batch,
         several_outputs=True,
-        drops=lambda options: () if options.box_grad else ("features",),
+        drops_last=lambda options: not options.box_grad,
         keeps_outputs=(1,),
         verify=sampling.verify,
         verified=(BOXES, LEVELS),
@@ -139,6 +139,6 @@ PRIMITIVES = (
         vjp=_backward_vjp,
         batch=_backward_batch,
         several_outputs=True,
-        drops=lambda options: () if options.forward.box_grad else ("grad",),
+        drops_last=lambda options: not options.forward.box_grad,
     ),
 )

@@ -1,5 +1,6 @@
 """Where a box's samples lie and what they weigh, in NumPy. geometry.py does the same, step for step, on the device."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,11 +15,12 @@ SPARE_SAMPLES = (
 )
 
 
+@functools.lru_cache
 def tap_polynomials(options: Options, order: int) -> tuple[tuple[float, ...], ...]:
     """Each tap's weight, differentiated `order` times: coefficients in the sample's fraction, highest power first."""
     a = -1.0 if options.geometry == "caffe" else -0.75
     keys = [(a, -2 * a, a, 0), (a + 2, -a - 3, 0, 1), (-a - 2, 2 * a + 3, -a, 0), (-a, a, 0, 0)]
-    taps = keys if options.interpolation == "bicubic" else [(-1, 1), (1, 0)]
+    taps: Sequence[Sequence[float]] = keys if options.interpolation == "bicubic" else [(-1, 1), (1, 0)]
     return tuple(tuple(np.polyder(np.array(tap, float), order).tolist()) or (0.0,) for tap in taps)
 
 

@@ -54,14 +54,14 @@ def caffe_options(
     several = checks.flag("multi_interpolate", multi_interpolate)
     reduction = "max" if several else "mean"
     options = box_options(output_size, spatial_scale, 2 if several else 1, False, interpolation, pad_ratio, reduction)
-    return Options(*options[:3], "caffe", *options[4:])
+    return options._replace(geometry="caffe")
 
 
 def rotated_options(
     output_size: Any, spatial_scale: float, sampling_ratio: int, aligned: bool, clockwise: bool
 ) -> Options:
     options = box_options(output_size, spatial_scale, sampling_ratio, aligned)
-    return Options(*options[:3], "rotated", options.sampling_ratio, aligned, checks.flag("clockwise", clockwise))
+    return options._replace(geometry="rotated", clockwise=checks.flag("clockwise", clockwise))
 
 
 def box_options(
@@ -116,19 +116,16 @@ def _joined(xp: Framework, boxes: Sequence[Tensor], images: int, columns: int) -
     if not boxes or len(boxes) > images:
         raise ValueError(f"boxes must list from 1 to {images} arrays, one per image, got {len(boxes)}")
     for part in boxes:
-        checks.shape("each array in boxes", Array(checks.array(xp, "each item of boxes", part).shape, ""), "L", columns)
-    # 16-bit floats cannot hold every batch index.
-    joined = xp.cast(xp.np.concatenate(list(boxes)), accumulator(*[xp.dtype(part) for part in boxes]))
-    row, index, end = xp.arange(joined.shape[0], joined), xp.np.zeros_like(joined[:, 0]), 0
-    for part in boxes[:-1]:
-        end += part.shape[0]
-        index = index + (row >= end)
-    return xp.np.concatenate([index[:, None], joined], 1)
+        if checks.array(xp, "each item of boxes", part).ndim != 2 or part.shape[1] != columns:
+            raise ValueError(f"each array in boxes must have shape [L, {columns}], got {list(part.shape)}")
+    real = accumulator(*[xp.dtype(part) for part in boxes])  # 16-bit floats cannot hold every batch index
+    return xp.np.concatenate([xp.with_first_column(xp.cast(part, real), image) for image, part in enumerate(boxes)])
 
 
 def pool(xp: Framework, features: Sequence[Tensor], boxes: Any, levels: Tensor, options: Options) -> Tensor:
+    name = _map_name(len(features))
     for x in features:
-        checks.array(xp, _map_name(len(features)), x)
+        checks.array(xp, name, x)
     if isinstance(boxes, (list, tuple)):
         images = features[0].shape[0] if features and features[0].ndim else 0
         boxes = _joined(xp, boxes, images, _columns(options) - 1)

@@ -19,7 +19,7 @@ def _primitive(name: str, transpose: str, argument: str, outputs: Callable[..., 
         jvp=lambda xp, call, tangent: xp.call(name, (tangent,), call.options),
         vjp=lambda xp, call, needs, grad: xp.call(transpose, (grad,), call.options),
         batch=batch,
-        drops=lambda options: (argument,),
+        drops_last=lambda options: True,
     )
 
 
