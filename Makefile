@@ -1,0 +1,72 @@
+PYTHON ?= python3
+JOBS ?= 2
+OLDEST_TRITON := 3.6
+
+BIN := .venv/bin
+OLDEST := .venv/triton-$(OLDEST_TRITON)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
+KERNEL_TESTS := $(patsubst %,tests/test_%.py,contract streaming roi_align margin_loss)
+# Puts a folder ahead of the caller's PYTHONPATH.
+first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
+
+.PHONY: help demo test lint test-oldest bench gpu-check
+.NOTPARALLEL:
+
+help:
+	@echo "make demo         train a small model through the kernels"
+	@echo "make test         lint, then run the tests"
+	@echo "make lint         ruff and mypy"
+	@echo "make test-oldest  the kernel tests and the offline compile on Triton $(OLDEST_TRITON)"
+	@echo "make bench        time every op beside its peers (options go in ARGS=...)"
+	@echo "make gpu-check    the GPU tests and the headline benchmark, offline, with PYTHON=$(PYTHON)"
+
+demo: .venv/has-demo
+	$(BIN)/python docs/examples/demo.py $(ARGS)
+
+test: lint
+	$(PYTEST) $(ARGS)
+
+# mypy cannot follow the renamed folders of an editable install, so it reads links laid out as the wheel is.
+lint: .venv/has-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed/tricaffe
+	ln -s "$(CURDIR)"/autograd/* "$(CURDIR)/ops" build/typed/tricaffe/
+	MYPYPATH=build/typed $(BIN)/mypy -p tricaffe -p bench
+
+test-oldest: .venv/has-test $(OLDEST)/complete
+	$(call first,$(OLDEST)) $(BIN)/python -c \
+		'import triton; assert triton.__version__.startswith("$(OLDEST_TRITON)."), triton.__version__'
+	$(call first,$(OLDEST)) $(PYTEST) $(KERNEL_TESTS) tests/test_offline.py -k "kernels or tile_backward or test_offline"
+
+bench: .venv/has-bench
+	$(BIN)/python -m bench $(ARGS)
+
+# setuptools would pack whatever an earlier build left in build/lib.
+gpu-check:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check needs a GPU, and PyTorch sees none")'
+	rm -rf build/gpu-check build/lib
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu-check .
+	$(call first,build/gpu-check) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --dist loadgroup \
+		tests/test_gpu.py tests/test_sharded.py tests/test_contract.py -k "test_gpu or nccl or (test_matches and kernels)"
+	$(call first,build/gpu-check) $(PYTHON) -m bench --suite headline $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-demo .venv/has-bench: .venv/has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[$*]"
+	touch $@
+
+# JAX's CUDA plugin lowers for a GPU that is not there, and needs none of the CUDA libraries for that.
+.venv/has-test: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[test]"
+ifeq ($(shell uname -s),Linux)
+	$(BIN)/pip install --no-deps "jax-cuda12-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')"
+endif
+	touch $@ .venv/has-demo .venv/has-bench
+
+$(OLDEST)/complete: | $(BIN)/pip
+	rm -rf $(OLDEST)
+	$(BIN)/pip install --no-deps --target $(OLDEST) "triton==$(OLDEST_TRITON).*"
+	touch $@
