@@ -56,10 +56,10 @@ def run(args: argparse.Namespace) -> int:
     compiled, in_jax = not (args.quick or args.no_compile), "jax" in head["versions"] and not args.no_jax
     writer = store.Writer(args.output or (Path("out/quick.jsonl") if args.quick else store.default_path(head)), head)
     if compiled and args.device == "cuda":
-        with ProcessPoolExecutor(max((os.cpu_count() or 1) // 2, 1), multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(max((os.cpu_count() or 1) * 3 // 4, 1), multiprocessing.get_context("spawn")) as pool:
             jobs = [pool.submit(runner.precompile, name, case.name) for case in cases]
             for job in tqdm(jobs, "compiling", disable=None):
-                job.result()
+                job.exception()  # a real fault shows again below
     wrong = 0
     for case in tqdm(cases, "timing", disable=None):
         try:
@@ -69,9 +69,9 @@ def run(args: argparse.Namespace) -> int:
                 result = f"{time['ms']:9.4f} ms" if time else "out of memory"
                 share = f"{row['of_ceiling']:5.0%} of the ceiling" if "of_ceiling" in row else ""
                 tqdm.write(f"{case.name:58} {row['pass']:8} {row['by']:12} {result} {share}")
-        except runner.WrongResultError as error:
+        except Exception as error:  # GPU time is scarce: go on to the other cases
             wrong += 1
-            tqdm.write(f"WRONG, so not timed: {error}")
+            tqdm.write(f"FAILED {case.name}: {type(error).__name__}: {error}")
     print(f"Results are in {writer.path}")
     return int(wrong > 0)
 

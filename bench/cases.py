@@ -243,7 +243,7 @@ def suite(name: str) -> list[Case]:
             for kind in ((f32, False), (bf16, True))
         ),
         *(
-            _loss(rows, classes, bf16, in_jax=(rows, classes) == (1024, 360_232))
+            _loss(rows, classes, bf16, in_jax=(rows, classes) == (128, 360_232))
             for rows in (128, 1024, 4096)
             for classes in (85_742, 360_232, 2_059_906)
         ),

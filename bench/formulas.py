@@ -58,7 +58,7 @@ def margin_cross_entropy_by_rows(embeddings: Tensor, weight: Tensor, labels: Ten
     """The same loss, a few rows at a time, for sizes whose float32 logits do not fit."""
     from torch.utils.checkpoint import checkpoint
 
-    rows = max(2**28 // len(weight), 1)
+    rows = max(2**26 // len(weight), 1)
     return sum(
         checkpoint(margin_cross_entropy, torch, e, weight, y, use_reentrant=False) * (len(y) / len(labels))
         for e, y in zip(embeddings.split(rows), labels.split(rows), strict=True)

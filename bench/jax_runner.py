@@ -38,17 +38,19 @@ def measure_in_jax(trial: Trial, expected: Sequence[Tensor]) -> Iterator[Row]:
     functions = {"tricaffe.jax": functools.partial(case.ours, tj)}
     if case.formula:
         functions["jax.numpy"] = functools.partial(case.formula, jnp)
+    # One dispatch runs the op on several copies, so that Python's time is hidden and the cache is cold.
+    copies = [[x.copy() for x in (grad, *inputs)] for _ in range(2 if case.product_flops else 8)]
     for name, function in functions.items():
-        step = jax.jit(functools.partial(both, function))
-        works = {
-            "forward": functools.partial(jax.jit(function), *inputs),
-            "backward": functools.partial(jax.jit(lambda *x, f=function: both(f, *x)[1:]), grad, *inputs),
-            "both": functools.partial(step, grad, *inputs),
+        steps = {
+            "forward": lambda _, *x, f=function: f(*x),
+            "backward": lambda *x, f=function: both(f, *x)[1:],
+            "both": functools.partial(both, function),
         }
         checked = {}
         if name == "tricaffe.jax":
-            checked["error"] = trial.checked([to_torch(x) for x in step(grad, *inputs)], expected)
+            checked["error"] = trial.checked([to_torch(x) for x in jax.jit(steps["both"])(grad, *inputs)], expected)
         for direction in case.passes:
-            jax.block_until_ready(works[direction]())
-            times = timing.stream_times(works[direction], jax.block_until_ready, 10 if case.product_flops else 50)
+            work = functools.partial(jax.jit(lambda every, step=steps[direction]: [step(*x) for x in every]), copies)
+            jax.block_until_ready(work())
+            times = [seconds / len(copies) for seconds in timing.stream_times(work, jax.block_until_ready, 6)]
             yield {"pass": direction, "by": name, "stream": timing.summary(times), **checked}

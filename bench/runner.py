@@ -109,21 +109,16 @@ def precompile(suite_name: str, case_name: str) -> None:
         torch.cuda.empty_cache()
 
 
-def _calls(seconds: float) -> int:
-    return max(min(int(0.02 / seconds), 50), 1)
-
-
 def _timed(trial: Trial, work: timing.Work, budget: float) -> Row:
     work()
     wall = timing.wall_times(work, trial.device, budget)
     row: Row = {"wall": timing.summary(wall), "peak_bytes": timing.peak_bytes(work, trial.device)}
     if trial.device == "cuda":
-        seconds = statistics.median(wall)
-        row["device"] = timing.summary(timing.device_times(work, len(wall), min(1.5 * seconds, 5e-3)))
-        if trial.case.in_jax or seconds < 0.01:
-            row["stream"] = timing.summary(
-                timing.stream_times(work, lambda _: torch.cuda.synchronize(), _calls(seconds))
-            )
+        head_start = min(1.5 * statistics.median(wall), 5e-3)
+        row["device"] = timing.summary(timing.device_times(work, len(wall), head_start))
+        # A model pays for waking autograd's GPU thread once per step, and a lone op would pay all of it.
+        with torch.autograd.set_multithreading_enabled(False):
+            row["wall_one_thread"] = timing.summary(timing.wall_times(work, trial.device, budget / 3))
     return row
 
 

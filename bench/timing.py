@@ -57,7 +57,7 @@ def device_times(work: Work, repeats: int, head_start: float) -> list[float]:
 
 
 def stream_times(work: Work, wait: Callable[[Any], Any], calls: int) -> list[float]:
-    """Seconds per call with `calls` queued back to back: the one clock that PyTorch and JAX share."""
+    """Seconds per call with `calls` queued back to back, for JAX, which has no device events."""
     times = []
     for _ in range(5):
         start = time.perf_counter()

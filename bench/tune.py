@@ -42,12 +42,13 @@ def _tiles(names: str, *points: tuple[int, ...]) -> list[dict[str, int]]:
 def searches() -> Iterator[Search]:
     streams = _grid(bytes=(4096, 8192, 16384, 32768), warps=(4,))
     for size, dtype in ((4, "float32"), (2, "bf16")):
-        yield Search(f"power/{size}", f"power (2|-0.5|0.37) 256MB {dtype}", "both", streams)
+        yield Search(f"power/{size}", f"power (2|-0.5) 256MB {dtype}", "both", streams)
         yield Search(f"margin/{size}", f"angular_margin 256MB {dtype}", "both", streams)
         yield Search(f"one_hot/{size}", f"one_hot 16 256MB {dtype}", "forward", streams)
         yield Search(f"one_hot_backward/{size}", f"one_hot 16 256MB {dtype}", "backward", streams)
+    yield Search("power/general", "power 0.37 256MB", "both", _grid(bytes=(2048, 4096, 8192), warps=(4,)))
     yield Search("tile", "tile x3 256MB", "forward", _grid(bytes=(2048, 4096, 8192), warps=(4,)))
-    yield Search("tile_backward", "tile x3 256MB", "backward", _grid(bytes=(1024, 2048, 4096), warps=(4,)))
+    yield Search("tile_backward", "tile x3 256MB", "backward", _grid(bytes=(2048, 4096, 8192), warps=(4,)))
 
     gathers = _tiles("bins channels warps", (8, 16, 1), (8, 32, 1), (8, 64, 1), (8, 64, 2), (16, 32, 1), (64, 32, 4))
     rows = _tiles("channels step warps", (16, 1, 4), (32, 1, 4), (32, 2, 8), (32, 1, 8), (64, 2, 8), (16, 2, 2))
@@ -65,6 +66,9 @@ def searches() -> Iterator[Search]:
         else:
             yield Search(f"roi_gather/{variant}", cases, "forward", gathers)
         yield Search(f"roi_tiles/{variant}", cases, "backward", [a | b for a in shapes for b in blocks])
+
+    looping = _tiles("channels step warps", (16, 4, 4), (16, 16, 4), (32, 16, 8), (8, 8, 2), (32, 32, 8), (16, 16, 2))
+    yield Search("roi_rows/looping", "^roi_align C4", "forward", looping)
 
     names = "rows classes depth warps stages"
     forward = _tiles(
@@ -94,6 +98,7 @@ def searches() -> Iterator[Search]:
         yield Search(f"loss_statistics/{variant}", cases, "forward", [*tiles, forward[6] | {"fuse": 0}])
         yield Search(f"loss_embeddings/{variant}", cases, "backward", embeddings)
         yield Search(f"loss_logits/{variant}", cases, "backward", tiles)
+    yield Search("loss_logits/small", " 128x360232 bf16", "backward", _grid(prefetch=(0, 2, 3), stages=(3, 4)))
     yield Search("loss_centres/large", " 1024x360232 bf16", "backward", centres)
     tiles = _tiles(names, (128, 64, 32, 4, 3), (128, 64, 32, 8, 3), (128, 128, 32, 8, 3))
     yield Search("loss_statistics/float32", " 1024x85742 float32", "forward", tiles)

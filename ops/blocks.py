@@ -1,4 +1,7 @@
-"""Device functions that several kernels share."""
+"""Device functions that several kernels share.
+
+Kernels annotate integer arguments as `tl.tensor`: `int` would force int32, and hide from Triton that a stride is 1.
+"""
 
 import triton
 import triton.language as tl
@@ -55,7 +58,7 @@ def lanes_last(base: tl.tensor, offset: tl.tensor, WANTED: tl.constexpr) -> tl.t
     alignment keeps it from ever joining two accesses on the strength of that claim.
     """
     pointers = base + offset
-    if WANTED:
+    if WANTED and pointers.shape[-1] > 1:
         if len(pointers.shape) == 2:
             pointers = tl.multiple_of(tl.max_contiguous(pointers, [1, 2]), [1, 1])
         else:

@@ -1,6 +1,7 @@
 """Compile for GPUs that are not here. test_offline.py runs these in a process without Triton's interpreter."""
 
 import base64
+import functools
 import re
 import sys
 import zlib
@@ -59,6 +60,29 @@ def architecture(arch):
     for x in launches:
         shared = offline.compile_launch(x, arch).metadata.shared
         assert shared <= SHARED_BYTES[arch], f"{x.kernel.__name__} needs {shared} bytes of shared memory"
+
+
+def extreme_sizes():
+    """Blocks of a single element, and sizes past int32, build and bind."""
+
+    def tiny(repeatable):
+        x, rois = torch.ones(1, 1, 1, 1, device="meta").requires_grad_(), torch.ones(1, 5, device="meta")
+        weight, labels = torch.ones(1, 1, device="meta").requires_grad_(), torch.ones(1, device="meta").long()
+        outputs = [tc.roi_align(x, rois, 1, reduction=reduction) for reduction in ("mean", "max")]
+        if not repeatable:
+            outputs += [tc.bucket_one_hot(x, 1), tc.tile(x, 1), tc.angular_margin(weight, labels)]
+            outputs += [tc.margin_cross_entropy(weight, weight, labels)]
+        sum(out.sum() for out in outputs).backward()
+
+    def huge():
+        x = torch.ones(2**15 + 1, 2**16, device="meta", dtype=torch.bfloat16)
+        return tc.power(x, 2), tc.tile(x, 2), tc.bucket_one_hot(x), tc.angular_margin(x, x[:, 0].long())
+
+    for repeatable in (False, True):
+        for x in report.planned(functools.partial(tiny, repeatable), Machine(deterministic=repeatable)):
+            offline.compile_launch(x, "sm_90")
+    for x in report.planned(huge, Machine()):
+        assert offline.compile_launch(x, "sm_90").src.signature["count"] == "i64", x.kernel.__name__
 
 
 def machine_code():

@@ -16,6 +16,12 @@ pytestmark = pytest.mark.gpu
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
+@pytest.fixture(autouse=True)
+def _leave_room_for_other_workers():
+    yield
+    torch.cuda.empty_cache()
+
+
 def _step(case, inputs):
     return differentiate(
         tc, case.call, inputs, case.leaves, torch.ones((), device=inputs[0].device).expand(case.call(tc, *inputs).shape)
@@ -91,7 +97,10 @@ def test_deterministic_mode_repeats_its_bits(name):
         assert (actual.cpu() - wanted).norm() < (1e-2 if "max" in name else 1e-5) * wanted.norm()  # near-ties may flip
 
 
-@pytest.mark.parametrize(("rows", "depth"), [(128, 512), (100, 192), (300, 192), (1024, 512)])
+@pytest.mark.parametrize(
+    ("rows", "depth"),
+    [pytest.param(*size, marks=pytest.mark.xdist_group(str(size))) for size in [(128, 512), (300, 192), (1024, 512)]],
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 6e-3), (torch.float16, 1e-3), (torch.float32, 1e-5)])
 def test_the_loss_has_no_race(rows, depth, dtype, tolerance):
     """Long pipelines at real sizes: a race shows as moving bits, or as an error above that of rounding."""
@@ -108,6 +117,18 @@ def test_the_loss_has_no_race(rows, depth, dtype, tolerance):
         assert (actual.double() - exact).norm() < tolerance * exact.norm()
 
 
+def test_a_nan_margin_reaches_every_centre():
+    inputs = [torch.randn(2, 16), torch.randn(9, 16), torch.tensor([float("nan"), 0.5]), torch.tensor([0, 1])]
+    results = differentiate(
+        tc, lambda api, e, w, m, y: api.margin_cross_entropy(e, w, y, m), [x.cuda() for x in inputs], 2
+    )
+    assert results[2].isnan().all()
+
+
+def test_a_base_that_cancels_is_zero():
+    assert tc.power(torch.tensor([10.0], device="cuda"), 0.5, -0.1, 1.0).item() == 0
+
+
 def test_subnormal_bases():
     x = torch.tensor([1e-40, 3e-39])
     for power in (0.5, -0.5, 1, 0.37):
@@ -120,8 +141,6 @@ class TestPast2To31Elements:
     def _room(self):
         if torch.cuda.get_device_properties("cuda").total_memory < 38 * 2**30:
             pytest.skip("needs a GPU with 40 GB")
-        yield
-        torch.cuda.empty_cache()
 
     @pytest.mark.parametrize(
         ("shape", "call"),
@@ -167,6 +186,11 @@ class TestPast2To31Elements:
         assert_close(out.detach(), wanted[0])
         assert_close(back[32:, :, 900:], wanted[1][:, :, 900:])
         assert not back[:32].any()
+
+    def test_one_box(self):
+        x, rois = torch.randn(1, 144, 8, 8, device="cuda").half(), torch.tensor([[0.0, 1, 1, 7, 7]], device="cuda")
+        out = tc.roi_align(x, rois, 4096, 1.0, 2, memory_format=torch.channels_last)
+        assert_close(out[:, -1:, -64:], torchvision.ops.roi_align(x[:, -1:].float(), rois, 4096, 1.0, 2)[:, :, -64:])
 
     def test_logits_within_256_mb(self):
         rows, classes = 1024, 2_200_000

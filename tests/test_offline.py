@@ -23,6 +23,10 @@ def test_every_kernel_compiles(arch):
     _check("architecture", arch)
 
 
+def test_extreme_sizes_compile():
+    _check("extreme_sizes")
+
+
 def test_machine_code_at_real_sizes():
     _check("machine_code")
 

@@ -182,6 +182,34 @@ def test_a_huge_box_costs_no_more_than_the_map(device, backward_kernel, reductio
         assert_close(actual / share, wanted, 1e-9)
 
 
+def test_tiny_float16_weights_do_not_underflow(kernels):
+    x, rois = torch.ones(1, 1, 2, 2).half(), torch.tensor([[0.0, -3000, -3000, 3000, 3000]])
+    with deterministic(True):
+        _, grad = Torch(kernels).run(
+            lambda api, *x: api.roi_align(*x, 1), [x, rois], grad=torch.full((1, 1, 1, 1), 3e4)
+        )
+    assert_close(grad.double().sum(), torch.tensor(3e4 * 9 / 6000**2), 2**-10)  # 3 × 3 samples count
+
+
+def test_images_that_share_a_mask_line(kernels, monkeypatch):
+    from tricaffe.ops.roi_align import plan, tile_kernels
+
+    if kernels == "cpu":  # 1,025 programs take the interpreter too long
+        for module in (plan, tile_kernels):
+            monkeypatch.setattr(module, "IMAGE_LINES", type(plan.IMAGE_LINES)(2))
+    last = plan.IMAGE_LINES.value
+    rois = torch.tensor([[0, 0.2, 0.3, 1.4, 1.1], [last, 0.6, 0.1, 1.9, 1.7]], dtype=torch.float64)
+    with deterministic(True):
+        Torch(kernels).check(lambda api, *x: api.roi_align(*x, 2, 1.0, 1), [uniform(last + 1, 1, 2, 2), rois])
+
+
+@pytest.mark.parametrize("reduction", ["mean", "max"])
+def test_a_tile_visits_its_own_part_of_a_large_bin(kernels, small_blocks, reduction):
+    rois = torch.tensor([[0, 0.3, 0.4, 19.2, 2.9]], dtype=torch.float64)
+    with deterministic(True):
+        Torch(kernels).check(lambda api, *x: api.roi_align(*x, 1, reduction=reduction), [uniform(1, 2, 4, 20), rois])
+
+
 def test_a_huge_rotated_box(device):
     x, rois = uniform(1, 1, 3, 3), torch.tensor([[0, 1.2, 1.3, 1e5, 1e5, 0.6]], dtype=torch.float64)
 

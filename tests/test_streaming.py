@@ -38,6 +38,13 @@ def test_power_at_zero_negative_and_extreme_bases(front, power):
     torch.testing.assert_close(grad, (power * wide ** (power - 1)).float(), rtol=2e-6, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("power", [11, 12, -11, 0.37])
+def test_16_bit_power_of_any_sign(device, power):
+    x = torch.tensor([0.0, -2.0, -0.75, 1.5, 3.0, INF, NAN]).bfloat16()
+    wanted = (x.double() ** power).bfloat16()
+    torch.testing.assert_close(tc.power(x.to(device), power).cpu(), wanted, rtol=2**-7, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(("power", "scale", "value"), [(0, 2.0, 1.0), (2.5, 0.0, 32.0)])
 def test_constant_power_ignores_its_input(front, power, scale, value):
     out, grad = front.run(lambda api, x: api.power(x, power, scale, 4.0), [torch.tensor([NAN, INF, 1.0])])

@@ -40,7 +40,7 @@ def _compare(case, transform, device=DEVICE):
 
 
 def _directions(leaves):
-    return tuple(torch.cos(torch.arange(x.numel(), device=x.device) * 1.7).reshape(x.shape).to(x.dtype) for x in leaves)
+    return tuple(torch.cos(torch.arange(x.numel()).double() * 1.7).reshape(x.shape).to(x) for x in leaves)
 
 
 def _energy(function):

@@ -28,7 +28,7 @@ class Chunk(NamedTuple):
 def _load_rows(
     matrix: tl.tensor,
     row: tl.tensor,
-    stride: int,
+    stride: tl.tensor,
     first: tl.tensor,
     DEPTH: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -176,7 +176,7 @@ def loss_statistics_kernel(
     statistics: tl.tensor,
     problem: Problem,
     chunk: Chunk,
-    splits: int,
+    splits: tl.tensor,
     SHAPE: tl.constexpr,
     MAKE_NORMS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -253,11 +253,13 @@ def loss_logits_backward_kernel(
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
     DEPTH: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     """A program recomputes a tile of logits and writes their gradients to `logit_grads` [B, width].
 
     `radials` [row tiles, width] gets each centre's Σ gradient · cosine. Where one tile holds all rows, `weight_grad`
     may be given instead: the centres' gradient is then finished here, while they are still in the cache.
+    PREFETCH stages, if any, pipeline that second read of the centres too.
     """
     rows, classes = revealed(problem.rows).to(tl.int32), revealed(chunk.classes).to(tl.int32)
     row_tile = tl.program_id(0) % tl.cdiv(rows, ROWS)
@@ -265,11 +267,11 @@ def loss_logits_backward_kernel(
     local = tl.program_id(0) // tl.cdiv(rows, ROWS) * CLASSES + tl.arange(0, CLASSES)
     label = tl.load(targets + row, row < rows, other=-1) - revealed(chunk.first).to(tl.int32)
     log2_e, gain = tl.full((), LOG2_E, SHAPE.real), tl.load(boost) if SHAPE.boosted else 1.0
-    log_sum = tl.load(row_terms + 3 * row, row < rows, other=0) * log2_e
+    log_sum = tl.load(row_terms + 3 * row, row < rows, other=1e30) * log2_e
     share = tl.load(row_terms + 3 * row + 1, row < rows, other=0) * gain
     factor = read_parameter(scale, row_tile, row_tile >= 0, SHAPE.real)
     cosines, winner = _cosines(units, centres, inverse_norms, row, local, 1.0, problem, chunk, False, DEPTH, SHAPE)
-    grads = share[:, None] * tl.exp2(tl.minimum(cosines * (factor * log2_e) - log_sum[:, None], 8.0))
+    grads = share[:, None] * tl.exp2(cosines * (factor * log2_e) - log_sum[:, None])
     if SHAPE.smoothed:
         grads -= (tl.load(row_terms + 3 * row + 2, row < rows, other=0) * gain)[:, None]
     grads = tl.where((local < classes)[None, :] & (local[None, :] != label[:, None]), grads, 0.0)
@@ -286,7 +288,7 @@ def loss_logits_backward_kernel(
             place = widened(row, SHAPE.wide)[:, None] * chunk.width + centre[None, :]
             tl.store(logit_grads + place, rounded, (row < rows)[:, None])
         if weight_grad is not None:
-            for first in range(0, SHAPE.depth, DEPTH):
+            for first in tl.range(0, SHAPE.depth, DEPTH, num_stages=PREFETCH if PREFETCH > 0 else None):
                 e = _load_rows(units, tl.minimum(row, rows - 1), SHAPE.padded_depth, first, DEPTH, SHAPE)
                 sums = product(tl.trans(rounded), e, tl.zeros((CLASSES, DEPTH), SHAPE.real), SHAPE.precision)
                 column = first + tl.arange(0, DEPTH)
@@ -307,7 +309,7 @@ def loss_centres_backward_kernel(
     weight_grad: tl.tensor,
     problem: Problem,
     chunk: Chunk,
-    row_tiles: int,
+    row_tiles: tl.tensor,
     SHAPE: tl.constexpr,
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
@@ -342,7 +344,7 @@ def loss_embeddings_backward_kernel(
     partial: tl.tensor,
     problem: Problem,
     chunk: Chunk,
-    splits: int,
+    splits: tl.tensor,
     SHAPE: tl.constexpr,
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,

@@ -121,7 +121,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _upstream(grads: tl.tuple, divisor: tl.tensor, row: tl.tensor, counts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """The gradients of a row's loss and of its log-sum-exp."""
-    row = widened(row, SHAPE.wide)
+    row = row.to(tl.int64)
     by_loss = read_parameter(grads[0], row, counts, SHAPE.real) / tl.load(divisor)
     return tl.where(counts, by_loss, 0.0), tl.where(counts, read_parameter(grads[1], row, counts, SHAPE.real), 0.0)
 
@@ -185,7 +185,7 @@ def loss_finish_kernel(
     others: tl.tensor,
     divisor: tl.tensor,
     problem: Problem,
-    splits: int,
+    splits: tl.tensor,
     MEAN: tl.constexpr,
     SHAPE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -235,7 +235,7 @@ def loss_rows_backward_kernel(
     targets: tl.tensor,
     label_terms: tl.tensor,
     problem: Problem,
-    splits: int,
+    splits: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
     """A program owns a row, and adds the label's term to the other classes' `partial` [splits, B, depth].

@@ -21,11 +21,18 @@ def _by_multiplying(base: tl.tensor, HALVES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _by_library(base: tl.tensor, power: tl.tensor) -> tl.tensor:
-    """Triton's build of libdevice misreads a subnormal float32 base, so such a base is scaled up first."""
-    tiny = tl.abs(base) < 2.0**-126
-    value = libdevice.pow(tl.where(tiny, base * 2.0**24, base), tl.zeros_like(base) + power)
-    return tl.where(tiny, value * libdevice.pow(tl.full((), 2.0**-24, base.dtype), power), value)
+def _by_logarithm(base: tl.tensor, power: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
+    """Any power. ROUGH is for 16-bit results: good to about 1e-5, at less than half the instructions."""
+    tiny = tl.abs(base) < 2.0**-126  # Triton's build of libdevice misreads a subnormal float32
+    base = tl.where(tiny, base * 2.0**24, base)
+    if ROUGH:
+        value = tl.exp2(power * (tl.log2(tl.abs(base)) - tl.where(tiny, 24.0, 0.0)))
+        sign = tl.where(tl.floor(power) != power, float("nan"), tl.where(tl.floor(power / 2) * 2 == power, 1.0, -1.0))
+        value = tl.where(base < 0, value * sign, value)
+    else:
+        value = libdevice.pow(base, tl.zeros_like(base) + power)
+        value = tl.where(tiny, value * libdevice.pow(tl.full((), 2.0**-24, base.dtype), power), value)
+    return value
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -33,7 +40,7 @@ def power_kernel(
     x: tl.tensor,
     grad: tl.tensor,
     out: tl.tensor,
-    count: int,
+    count: tl.tensor,
     x_axes: tl.tuple,
     grad_axes: tl.tuple,
     factor: tl.float64,
@@ -60,7 +67,7 @@ def power_kernel(
     if HALVES != 0:
         base = tl.full((), shift, REAL) + tl.full((), scale, REAL) * base.to(REAL)
         if HALVES is None:
-            value *= _by_library(base, tl.full((), power, REAL))
+            value *= _by_logarithm(base, tl.full((), power, REAL), out.dtype.element_ty.primitive_bitwidth == 16)
         else:
             value *= _by_multiplying(base, HALVES)
     if grad is not None:

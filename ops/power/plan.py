@@ -26,10 +26,11 @@ def power_backward(
     machine: Machine, options: BackwardOptions, outputs: Sequence[Array], x: Array, grad: Array | None
 ) -> Plan:
     (out,) = outputs
-    tuned = settings(machine, "power", ITEM_SIZE[x.dtype])
-    block = tuned["bytes"] // ITEM_SIZE[x.dtype]
     halves = 2 * options.power
     factors = abs(halves) if halves % 2 else abs(options.power)
+    by_multiplying = halves % 1 == 0 and factors <= MOST_MULTIPLICATIONS
+    tuned = settings(machine, "power", ITEM_SIZE[x.dtype] if by_multiplying else "general")
+    block = tuned["bytes"] // ITEM_SIZE[x.dtype]
     arguments = {
         "x": x,
         "grad": grad,
@@ -38,9 +39,11 @@ def power_backward(
         "x_axes": walk_like(x, out),
         "grad_axes": walk_like(grad, out) if grad else None,
         **options._asdict(),
-        "HALVES": int(halves) if halves % 1 == 0 and factors <= MOST_MULTIPLICATIONS else None,
+        "HALVES": int(halves) if by_multiplying else None,
         "REAL": TYPES[accumulator(x.dtype)],
         "BLOCK": block,
         "WIDE": needs_wide_offsets((x, grad)),
     }
-    return Plan(outputs).add(Launch(power_kernel, cdiv(size(out), block), arguments, outputs, tuned["warps"]))
+    # Fused, 1 − 0.1·10 is just below zero, and its root is NaN where every other path gives 0.
+    launch = Launch(power_kernel, cdiv(size(out), block), arguments, outputs, tuned["warps"], fuse_multiply_add=False)
+    return Plan(outputs).add(launch)

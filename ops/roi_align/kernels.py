@@ -86,7 +86,7 @@ def roi_gather_kernel(
     winners: tl.tensor,
     table: Table,
     levels: tl.tuple,
-    channels: int,
+    channels: tl.tensor,
     given_strides: tl.tuple,
     out_strides: tl.tuple,
     MODE: tl.constexpr,
@@ -142,7 +142,7 @@ def roi_rows_kernel(
     out: tl.tensor,
     table: Table,
     levels: tl.tuple,
-    channels: int,
+    channels: tl.tensor,
     out_strides: tl.tuple,
     MODE: tl.constexpr,
     SAMPLES: tl.constexpr,
@@ -164,7 +164,8 @@ def roi_rows_kernel(
     lane = tl.arange(0, 32)
     bin_y, left = part // ACROSS * 8 + tl.arange(0, 8), part % ACROSS * COLUMNS
     lane_bin, bin_x = left + lane // LANES, left + tl.arange(0, COLUMNS)
-    place = row * out_strides[0] + bin_y[:, None] * out_strides[2] + bin_x[None, :] * out_strides[3]
+    place = row * out_strides[0] + widened(bin_y, MODE.wide)[:, None] * out_strides[2]
+    place += widened(bin_x, MODE.wide)[None, :] * out_strides[3]
     inside = ((bin_y < MODE.height)[:, None] & (bin_x < MODE.width)[None, :])[None, :, :]
     for start in range(first, tl.minimum(first + CHANNELS, channels), STEP):
         channel = start + tl.arange(0, STEP)
@@ -202,7 +203,7 @@ def roi_scatter_kernel(
     maps: tl.tuple,
     table: Table,
     levels: tl.tuple,
-    channels: int,
+    channels: tl.tensor,
     winner_strides: tl.tuple,
     grad_strides: tl.tuple,
     MODE: tl.constexpr,

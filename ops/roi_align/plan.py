@@ -13,7 +13,7 @@ from .geometry import Level, Mode, Table
 from .kernels import roi_gather_kernel, roi_rows_kernel, roi_scatter_kernel
 from .sampling import caffe_limit, least_areas, tap_polynomials
 from .spec import BackwardOptions, Options, nchw
-from .tile_kernels import roi_masks_kernel, roi_tiles_kernel
+from .tile_kernels import IMAGE_LINES, roi_masks_kernel, roi_tiles_kernel
 
 MASK_LINES = 32
 
@@ -108,7 +108,9 @@ def roi_align(
     variant = _variant(mode, maps[0].dtype)
     arguments = scene | {"chosen": chosen, "maps": maps, "out": out, "out_strides": _strides(options, out)}
     if mode.unit_axis == "x" and not mode.maximum and mode.geometry != "rotated":
-        tuned, samples = settings(machine, "roi_rows", variant), 1 if mode.ratio == 1 else 2
+        # With a loop over the samples the geometry cannot be hoisted, so more channels must share each trip.
+        tuned = settings(machine, "roi_rows", variant if mode.ratio in (1, 2) else "looping")
+        samples = 1 if mode.ratio == 1 else 2
         step = power_of_two(shape[1], most=max(tuned["step"] // (2 if mode.taps > 2 or mode.wide else 1), 1))
         arguments |= {"channels": shape[1], "SAMPLES": samples, "CHANNELS": tuned["channels"], "STEP": step}
         parts = cdiv(options.height, 8) * cdiv(options.width, 32 // (samples * mode.taps))
@@ -147,14 +149,17 @@ def roi_align_backward(
     shapes = [nchw(options, x.shape) for x in outputs]
     tiles = sum(n * cdiv(height, tuned["height"]) * cdiv(width, tuned["width"]) for n, _, height, width in shapes)
     if machine.deterministic or options.deterministic or _tiles_are_faster(machine, mode, tiles, pooled):
-        lines = shapes[0][0] + sum(cdiv(h, tuned["height"]) + cdiv(w, tuned["width"]) for _, _, h, w in shapes)
+        lines = min(shapes[0][0], IMAGE_LINES.value) + sum(
+            cdiv(h, tuned["height"]) + cdiv(w, tuned["width"]) for _, _, h, w in shapes
+        )
         masks = plan.allocate((lines, cdiv(pooled[0], 32)), "int32")
         tiling = {"masks": masks, "HEIGHT": tuned["height"], "WIDTH": tuned["width"]}
         block = power_of_two(pooled[1], least=16, most=tuned["channels"])
-        if mode.maximum or mode.wide:
+        if mode.maximum or mode.wide:  # these hold more per channel
             block = min(block, 64)
-        # A sum of 16-bit products is as good as the 16-bit result; anything else keeps full precision.
-        operand = grad.dtype if grad.dtype == backward.dtype and not any(options.derivative) else real
+        # A sum of 16-bit products is as good as the 16-bit result, unless 1 / samples underflows in float16.
+        exact = any(options.derivative) or (grad.dtype == "float16" and not 0 < mode.ratio <= 4)
+        operand = grad.dtype if grad.dtype == backward.dtype and not exact else real
         arguments |= {
             **tiling,
             "maps": tuple(outputs),

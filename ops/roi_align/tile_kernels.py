@@ -15,6 +15,7 @@ from .geometry import (
     pixel_offsets,
     pixel_range,
     plane_offsets,
+    position,
     read_box,
     sample,
     sample_range,
@@ -25,6 +26,7 @@ from .geometry import (
 from .kernels import load_pooled
 
 
+IMAGE_LINES = tl.constexpr(1024)  # further images share lines, so the masks grow with the boxes alone
 WARP = tl.constexpr(32)  # a block of this size lives in one warp, so searching it needs no barrier
 
 
@@ -40,7 +42,7 @@ def _first_lines(
     levels: tl.tuple, table: Table, number: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The lines of `masks` for a level's first row and first column of tiles."""
-    line = revealed(table.images).to(tl.int32)
+    line = tl.minimum(revealed(table.images).to(tl.int32), IMAGE_LINES)
     rows, columns = tl.zeros_like(number), tl.zeros_like(number)
     for other in tl.static_range(len(levels)):
         down, across = _tile_counts(levels, other, HEIGHT, WIDTH)
@@ -56,7 +58,7 @@ def roi_masks_kernel(
     masks: tl.tensor,
     table: Table,
     levels: tl.tuple,
-    lines: int,
+    lines: tl.tensor,
     MODE: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -88,7 +90,7 @@ def roi_masks_kernel(
     line = (tl.program_id(0) // words * LINES + tl.arange(0, LINES))[:, None]
     on = (line >= (rows + first_y // HEIGHT)[None, :]) & (line <= (rows + last_y // HEIGHT)[None, :])
     on |= (line >= (columns + first_x // WIDTH)[None, :]) & (line <= (columns + last_x // WIDTH)[None, :])
-    bits = ((on | (line == box.image[None, :])) & live[None, :]).to(tl.int32) << bit[None, :]
+    bits = ((on | (line == box.image[None, :] % IMAGE_LINES)) & live[None, :]).to(tl.int32) << bit[None, :]
     tl.store(masks + line.to(tl.int64) * words + word, tl.sum(bits, 1)[:, None], mask=line < revealed(lines))
 
 
@@ -121,8 +123,9 @@ def _owner(starts: tl.tensor, item: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _bins_between(axis: Axis, low: tl.tensor, high: tl.tensor, BINS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _bins_between(axis: Axis, span: tl.tuple, BINS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The first of the bins that may have a sample between two positions, and their number."""
+    low, high = span
     slack = 1e-3 + 2e-6 * (tl.abs(axis.start) + tl.abs(axis.step) * BINS)
     flat = tl.abs(axis.step) < 1e-20
     a, b = (low - slack - axis.start) / axis.step, (high + slack - axis.start) / axis.step
@@ -133,7 +136,22 @@ def _bins_between(axis: Axis, low: tl.tensor, high: tl.tensor, BINS: tl.constexp
 
 
 @triton.jit
-def _window(
+def _visits_between(
+    axis: Axis, span: tl.tuple, bin_index: tl.tensor, MODE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each bin's first sample that may lie between two positions, and a trip count that covers them in every bin."""
+    if MODE.ratio > 0:
+        first, trips = tl.zeros((), tl.int32), tl.full((), MODE.ratio, tl.int32)
+    else:  # a huge box has a sample on every pixel of the map, and a tile needs only its own
+        at, _ = position(axis, bin_index, 0, MODE)
+        spacing, count = tl.maximum(axis.step / axis.samples, 0.5), axis.count.to(MODE.real)
+        first = clamped(tl.floor((span[0] - at) / spacing) - 1, 0.0, count).to(tl.int32)
+        trips = tl.max(clamped(tl.ceil((span[1] - at) / spacing) + 2, 0.0, count).to(tl.int32) - first)
+    return first, trips
+
+
+@triton.jit
+def _reach(
     box: Box,
     level: Level,
     top: tl.tensor,
@@ -141,8 +159,8 @@ def _window(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     MODE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The rectangle of a box's bins that may touch a tile: first bin row, rows, first bin column, columns."""
+) -> tuple[tl.tuple, tl.tuple]:
+    """Along each of a box's axes, the lowest and highest position from which a sample may touch a tile."""
     reach_y, reach_x = (HEIGHT - 1 + MODE.taps) * 0.5, (WIDTH - 1 + MODE.taps) * 0.5
     y, x = top.to(MODE.real) + (HEIGHT - 1) * 0.5, left.to(MODE.real) + (WIDTH - 1) * 0.5
     if MODE.geometry == "rotated":
@@ -157,9 +175,7 @@ def _window(
             tl.where(high_y >= level.height - 1, 1e30, high_y),
             tl.where(high_x >= level.width - 1, 1e30, high_x),
         )
-    first_y, rows = _bins_between(box.y, y - reach_y, high_y, MODE.height)
-    first_x, columns = _bins_between(box.x, x - reach_x, high_x, MODE.width)
-    return first_y, rows, first_x, columns
+    return (y - reach_y, high_y), (x - reach_x, high_x)
 
 
 @triton.jit
@@ -189,6 +205,7 @@ def _add_entries(
     winner: tl.tensor,
     box: Box,
     level: Level,
+    reach: tl.tuple,
     bin_y: tl.tensor,
     bin_x: tl.tensor,
     pixel_y: tl.tensor,
@@ -197,14 +214,13 @@ def _add_entries(
     MODE: tl.constexpr,
 ) -> tl.tensor:
     """sums [channels, pixels] += values [channels, entries] @ weights [entries, pixels]; an entry is a box's bin."""
-    if MODE.ratio > 0:
-        visits_y, visits_x = MODE.ratio, MODE.ratio
-    else:
-        visits_y, visits_x = tl.max(box.y.count), tl.max(box.x.count)
+    first_y, trips_y = _visits_between(box.y, reach[0], bin_y, MODE)
+    first_x, trips_x = _visits_between(box.x, reach[1], bin_x, MODE)
     if MODE.maximum or MODE.geometry == "rotated":
         weights = tl.zeros((sums.shape[1], values.shape[1]), MODE.total)
-        for visit_y in range(visits_y):
-            for visit_x in range(visits_x):
+        for trip_y in range(trips_y):
+            for trip_x in range(trips_x):
+                visit_y, visit_x = first_y + trip_y, first_x + trip_x
                 y, x = sample(box, level, bin_y, bin_x, visit_y, visit_x, MODE)
                 y_weights = weights_on(pixel_y, y, level.height, False, MODE)
                 y_weights = tl.where(((visit_y < box.y.count) & (visit_x < box.x.count))[None, :], y_weights, 0.0)
@@ -216,11 +232,13 @@ def _add_entries(
                     weights += term
     else:
         y_weights = tl.zeros((pixel_y.shape[0], values.shape[1]), MODE.total)
-        for visit in tl.range(visits_y, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
+        for trip in tl.range(trips_y, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
+            visit = first_y + trip
             term = weights_on(pixel_y, sample_y(box, level, bin_y, visit, MODE), level.height, False, MODE)
             y_weights += term if MODE.ratio > 0 else tl.where((visit < box.y.count)[None, :], term, 0.0)
         x_weights = tl.zeros((pixel_x.shape[0], values.shape[1]), MODE.total)
-        for visit in tl.range(visits_x, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
+        for trip in tl.range(trips_x, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
+            visit = first_x + trip
             other = weights_on(pixel_x, sample_x(box, level, bin_x, visit, MODE), level.width, True, MODE)
             x_weights += other if MODE.ratio > 0 else tl.where((visit < box.x.count)[None, :], other, 0.0)
         weights = y_weights * x_weights
@@ -254,7 +272,7 @@ def roi_tiles_kernel(
     maps: tl.tuple,
     table: Table,
     levels: tl.tuple,
-    channels: int,
+    channels: tl.tensor,
     winner_strides: tl.tuple,
     grad_strides: tl.tuple,
     MODE: tl.constexpr,
@@ -278,7 +296,10 @@ def roi_tiles_kernel(
     pixel_y, pixel_x = top + tl.arange(0, HEIGHT * WIDTH) // WIDTH, left + tl.arange(0, HEIGHT * WIDTH) % WIDTH
     first_row, first_column = _first_lines(levels, table, number, HEIGHT, WIDTH)
     words = tl.cdiv(count, WARP)
-    by_image, by_row = masks + image.to(tl.int64) * words, masks + (first_row + top // HEIGHT).to(tl.int64) * words
+    by_image, by_row = (
+        masks + (image % IMAGE_LINES).to(tl.int64) * words,
+        masks + (first_row + top // HEIGHT).to(tl.int64) * words,
+    )
     by_column = masks + (first_column + left // WIDTH).to(tl.int64) * words
     sums = tl.zeros((CHANNELS, HEIGHT * WIDTH), MODE.total)
     for first in range(0, words, WARP):
@@ -292,8 +313,10 @@ def roi_tiles_kernel(
             place, nth = _owner(tl.cumsum(found, 0) - found, tl.minimum(member, hits - 1))
             rows = (first + place) * WARP + _nth_bit(tl.gather(bits, place, 0), nth)
             members = read_box(boxes, table, widened(rows, MODE.wide), level, MODE)
-            first_y, down, first_x, across = _window(members, level, top, left, HEIGHT, WIDTH, MODE)
-            owned = tl.where(member < hits, down * across, 0)
+            span_y, span_x = _reach(members, level, top, left, HEIGHT, WIDTH, MODE)
+            first_y, down = _bins_between(members.y, span_y, MODE.height)
+            first_x, across = _bins_between(members.x, span_x, MODE.width)
+            owned = tl.where((member < hits) & (members.image == image), down * across, 0)
             starts, entries = tl.cumsum(owned, 0) - owned, tl.sum(owned)
             for start in range(0, entries, ENTRIES):
                 entry = start + tl.arange(0, ENTRIES)
@@ -307,8 +330,9 @@ def roi_tiles_kernel(
                 if MODE.maximum:
                     winner = load_pooled(winners, winner_strides, row, channel, bin_y, bin_x, mask, MODE)
                 box = read_box(boxes, table, row, level, MODE)
+                reach = _reach(box, level, top, left, HEIGHT, WIDTH, MODE)
                 sums = _add_entries(
-                    sums, values.to(OPERAND), winner, box, level, bin_y, bin_x, pixel_y, pixel_x, PRECISION, MODE
+                    sums, values.to(OPERAND), winner, box, level, reach, bin_y, bin_x, pixel_y, pixel_x, PRECISION, MODE
                 )
     out = pick_map(maps, number)
     out += plane_offsets(level, image, channel, MODE)[:, None] + pixel_offsets(level, pixel_y, pixel_x, MODE)[None, :]

@@ -10,11 +10,11 @@ from ..blocks import load_block, offsets, store_block, widened
 def tile_kernel(
     x: tl.tensor,
     out: tl.tensor,
-    count: int,
+    count: tl.tensor,
     x_axes: tl.tuple,
     out_axes: tl.tuple,
-    copies: int,
-    copy_stride: int,
+    copies: tl.tensor,
+    copy_stride: tl.tensor,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
@@ -33,10 +33,10 @@ def tile_kernel(
 def tile_backward_kernel(
     grad: tl.tensor,
     out: tl.tensor,
-    count: int,
+    count: tl.tensor,
     grad_axes: tl.tuple,
-    tiles: int,
-    tile_stride: int,
+    tiles: tl.tensor,
+    tile_stride: tl.tensor,
     REAL: tl.constexpr,
     TILES: tl.constexpr,
     BLOCK: tl.constexpr,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..blocks import TYPES
-from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, power_of_two, size, walk
+from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, size, walk
 from ..primitive import ITEM_SIZE, Array, accumulator
 from ..tuning import settings
 from .kernels import tile_backward_kernel, tile_kernel
@@ -50,7 +50,7 @@ def tile_backward(machine: Machine, options: Options, outputs: Sequence[Array], 
     axis = options.axis % len(out.shape)
     tuned = settings(machine, "tile_backward")
     block = tuned["bytes"] // ITEM_SIZE[out.dtype]
-    tiles_at_once = power_of_two(options.tiles, most=4)
+    tiles_at_once = 1
     if options.tiles >= MANY_TILES:
         tiles_at_once, block = MANY_TILES, block // 16
     arguments = {
