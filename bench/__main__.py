@@ -32,7 +32,9 @@ def parser() -> argparse.ArgumentParser:
         "command", nargs="?", default="run", choices=COMMANDS, help="; ".join(map(": ".join, COMMANDS.items()))
     )
     p.add_argument("files", nargs="*", type=Path, help="for compare: the earlier and the later results")
-    p.add_argument("-k", "--filter", default="", help="a regular expression for case names (for tune: table keys)")
+    p.add_argument(
+        "-k", "--filter", default="", help="a regular expression for case names (for tune: table keys, by commas)"
+    )
     p.add_argument("--suite", choices=SUITES, help="default: sweep on a GPU, cpu otherwise; headline for report")
     p.add_argument("--quick", action="store_true", help="tiny shapes and no torch.compile, stored under out/")
     p.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu")
@@ -63,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     wrong = 0
     for case in tqdm(cases, "timing", disable=None):
         try:
-            for row in runner.measure(case, args.device, compiled, in_jax, budget=0.01 if args.quick else 0.15):
+            for row in runner.measure(case, args.device, compiled, in_jax, budget=0.01 if args.quick else 0.1):
                 writer.add(row)
                 time = store.clock(row)
                 result = f"{time['ms']:9.4f} ms" if time else "out of memory"

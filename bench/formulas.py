@@ -59,10 +59,11 @@ def margin_cross_entropy_by_rows(embeddings: Tensor, weight: Tensor, labels: Ten
     from torch.utils.checkpoint import checkpoint
 
     rows = max(2**26 // len(weight), 1)
-    return sum(
+    parts = [
         checkpoint(margin_cross_entropy, torch, e, weight, y, use_reentrant=False) * (len(y) / len(labels))
         for e, y in zip(embeddings.split(rows), labels.split(rows), strict=True)
-    )
+    ]
+    return torch.stack(parts).sum()
 
 
 def sampled(x: Tensor, image: Tensor, at_y: Tensor, at_x: Tensor) -> Tensor:

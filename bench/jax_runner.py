@@ -41,7 +41,7 @@ def measure_in_jax(trial: Trial, expected: Sequence[Tensor]) -> Iterator[Row]:
     # One dispatch runs the op on several copies, so that Python's time is hidden and the cache is cold.
     copies = [[x.copy() for x in (grad, *inputs)] for _ in range(2 if case.product_flops else 8)]
     for name, function in functions.items():
-        steps = {
+        steps: dict[str, Callable[..., Any]] = {
             "forward": lambda _, *x, f=function: f(*x),
             "backward": lambda *x, f=function: both(f, *x)[1:],
             "both": functools.partial(both, function),

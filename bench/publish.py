@@ -1,2 +1,166 @@
-def table(head, rows):
+"""Write the tables in the docs, and the chart, from the stored results."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from . import store
+
+ROOT = Path(__file__).parents[1]
+Row = dict[str, Any]
+PEERS = ("compiled", "eager", "torchvision", "grid_sample")
+HEADLINES = {
+    "roi_align P2 1024x7x7 NCHW float32": "RoIAlign, float32 NCHW",
+    "roi_align P2 1024x7x7 NHWC bf16": "RoIAlign, bf16 channels-last",
+    "roi_align P2 1024x7x7 NCHW deterministic float32": "RoIAlign, deterministic",
+    "margin_cross_entropy 128x360232 bf16": "ArcFace loss, 128 × 360,232",
+    "margin_cross_entropy 1024x360232 bf16": "ArcFace loss, 1,024 × 360,232",
+    "margin_cross_entropy 4096x360232 bf16": "ArcFace loss, 4,096 × 360,232",
+}
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (head, ["---"] * len(head), *rows))
+
+
+class Results:
+    """One device's stored run."""
+
+    def __init__(self, path: Path) -> None:
+        self.head, self.rows = store.load(path)
+
+    def ours(self, pattern: str, by: str = "tricaffe") -> list[Row]:
+        return [row for row in self.rows.values() if row["by"] == by and re.search(pattern, row["case"])]
+
+    def beside(self, row: Row, by: str) -> Row | None:
+        return self.rows.get((row["case"], row["pass"], by))
+
+    def best_peer(self, row: Row) -> Row | None:
+        timed = [peer for by in PEERS if (peer := self.beside(row, by)) and store.clock(peer)]
+        return min(timed, key=_ms, default=None)
+
+    def versus(self, row: Row, by: str, clock: str = "") -> str:
+        """A peer's time, and how many times ours that is."""
+        peer = self.beside(row, by)
+        if peer is None or peer.get("out_of_memory"):
+            return "out of memory" if peer else ""
+        return f"{_ms(peer, clock):.3g} ({_ms(peer, clock) / _ms(row, clock):.2f}×)"
+
+    def environment(self) -> str:
+        return f"{self.head['hardware']}; " + ", ".join(" ".join(item) for item in self.head["versions"].items()) + "."
+
+    def times(self, pattern: str, memory: bool = False) -> str:
+        rows = self.ours(pattern)
+        peers = [by for by in PEERS if any(self.beside(row, by) for row in rows)]
+        head = ["Case", "Pass", "Ours, ms", "Of ceiling", *(f"{by}, ms" for by in peers)]
+        body = [
+            [x["case"], x["pass"], f"{_ms(x):.3g}", f"{x['of_ceiling']:.0%}", *(self.versus(x, by) for by in peers)]
+            for x in rows
+        ]
+        if memory:
+            head += ["Our extra MB", "Fastest peer's"]
+            body = [[*line, _extra(row), _extra(self.best_peer(row))] for line, row in zip(body, rows, strict=True)]
+        return table(head, body)
+
+    def wall(self, pattern: str) -> str:
+        head = ["Case", "Ours, ms", "torchvision, ms", "Ours on one thread, ms", "torchvision on one thread, ms"]
+        rows = [row for row in self.ours(pattern) if row["pass"] == "both"]
+        clocks = "wall", "wall_one_thread"
+        cells = [
+            [x for c in clocks for x in (f"{_ms(row, c):.3g}", self.versus(row, "torchvision", c))] for row in rows
+        ]
+        return table(head, [[row["case"], *line] for row, line in zip(rows, cells, strict=True)])
+
+    def in_jax(self) -> str:
+        rows = self.ours("", "tricaffe.jax")
+        body = [
+            [x["case"], x["pass"], f"{_ms(x):.3g}", *(self.versus(x, by) for by in ("tricaffe", "jax.numpy"))]
+            for x in rows
+        ]
+        return table(["Case", "Pass", "Ours in JAX, ms", "Ours in PyTorch, ms", "jax.numpy, ms"], body)
+
+    def small_sizes(self) -> str:
+        rows = [row for row in self.ours(r"^(power 2|tile|bucket|angular).*B float32") if row["pass"] == "forward"]
+        rows.sort(key=lambda row: (row["op"], row["gradient_bytes"]))
+        body = [[row["case"], f"{_ms(row, 'wall'):.3g}", self.versus(row, "eager", "wall")] for row in rows]
+        return table(["Case, forward", "Ours, ms of wall time", "eager, ms"], body)
+
+    def headlines(self) -> list[tuple[str, Row, Row]]:
+        found = [(label, self.rows.get((case, "both", "tricaffe"))) for case, label in HEADLINES.items()]
+        return [(label, row, peer) for label, row in found if row and (peer := self.best_peer(row))]
+
+
+def _ms(row: Row, clock: str = "") -> float:
+    time = row[clock] if clock else store.clock(row)
+    assert time is not None
+    return float(time["ms"])
+
+
+def _extra(row: Row | None) -> str:
+    return f"{(row['peak_bytes'] - row['gradient_bytes']) / 1e6:,.0f}" if row and row.get("peak_bytes") else ""
+
+
+def _listing(name: str) -> str:
+    rows = [json.loads(line) for line in (store.RESULTS / "reports" / f"{name}.jsonl").read_text().splitlines()]
+    return table([column.replace("_", " ") for column in rows[0]], [list(row.values()) for row in rows])
+
+
+def _chart(gpu: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    items = gpu.headlines()[::-1]
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    ratios = [_ms(peer) / _ms(row) for _, row, peer in items]
+    bars = axes.barh([label for label, _, _ in items], ratios, color="#2a6f97")
+    names = {"compiled": "torch.compile"}
+    notes = [f"{r:.1f}× {names.get(peer['by'], peer['by'])}" for r, (_, _, peer) in zip(ratios, items, strict=True)]
+    axes.bar_label(bars, notes, padding=4)
+    axes.axvline(1, color="0.3", linewidth=1, linestyle=":")
+    axes.set(xlim=(0, 1.3 * max(ratios)), xlabel="speed over the fastest peer")
+    axes.set_title(f"Forward and backward, device time, {gpu.head['hardware']}", fontsize=11)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110, metadata={"Software": None})
+
+
+def _runs() -> tuple[Results, Results]:
+    """The stored GPU and CPU runs; of several, the one with the most rows."""
+    runs = sorted(map(Results, store.RESULTS.glob("*.jsonl")), key=lambda run: len(run.rows))
+    by_device = {run.head["device"]: run for run in runs}
+    return by_device["cuda"], by_device["cpu"]
+
+
+def pages() -> dict[Path, str]:
+    """Each page, with what lies between `<!-- name -->` and `<!-- end -->` made anew."""
+    gpu, cpu = _runs()
+    parts: dict[str, Callable[[], str]] = {
+        "gpu": gpu.environment,
+        "roi": lambda: gpu.times("roi_align"),
+        "wall": lambda: gpu.wall("^multiscale"),
+        "loss": lambda: gpu.times("^margin_cross", memory=True),
+        "streaming": lambda: gpu.times("256MB"),
+        "jax": gpu.in_jax,
+        "small": gpu.small_sizes,
+        "cpu": lambda: (
+            f"{cpu.environment()}\n\n{cpu.times('roi_align|margin_cross', memory=True)}\n\n{cpu.times('B float')}"
+        ),
+        "kernels": lambda: _listing("kernels"),
+        "overhead": lambda: _listing("overhead"),
+    }
+    return {
+        path: re.sub(
+            r"<!-- (\w+) -->\n.*?<!-- end -->",
+            lambda match: f"<!-- {match[1]} -->\n{parts[match[1]]()}\n<!-- end -->",
+            path.read_text(),
+            flags=re.DOTALL,
+        )
+        for path in (ROOT / "docs/performance.md", ROOT / "docs/kernels.md")
+    }
+
+
+def publish() -> None:
+    for path, text in pages().items():
+        path.write_text(text)
+    _chart(_runs()[0], ROOT / "docs/speed.png")

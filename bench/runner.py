@@ -55,7 +55,7 @@ class Trial:
 
     def expected(self) -> list[Tensor]:
         case = self.case
-        reference = case.reference or next(iter(case.peers.values()), None) or functools.partial(case.formula, torch)
+        reference = case.reference or list(contenders(self, compiled=False).values())[1]
         inputs = [x.detach().float().requires_grad_() if x.requires_grad else x for x in self.inputs]
         out = reference(*inputs)
         return [out.detach(), *torch.autograd.grad(out, inputs[: len(self.leaves)], self.grad.float())]
@@ -129,7 +129,7 @@ def measure(case: Case, device: str, compiled: bool, in_jax: bool, budget: float
     expected = trial.expected()
     with deterministic(case.deterministic):
         error = trial.checked(trial.both(trial.ours), expected)
-    head = {"case": case.name, "op": case.op, "gradient_bytes": sum(x.nbytes for x in trial.leaves)}
+    head: Row = {"case": case.name, "op": case.op, "gradient_bytes": sum(x.nbytes for x in trial.leaves)}
     if in_jax and case.in_jax:
         from .jax_runner import measure_in_jax
 
@@ -137,7 +137,7 @@ def measure(case: Case, device: str, compiled: bool, in_jax: bool, budget: float
     del expected
     for name, function in contenders(trial, compiled).items():
         for direction in case.passes:
-            row = head | {"pass": direction, "by": name} | ({"error": error} if name == "tricaffe" else {})
+            row: Row = {**head, "pass": direction, "by": name, **({"error": error} if name == "tricaffe" else {})}
             floor = trial.floor_seconds(direction)
             try:
                 with deterministic(case.deterministic and name == "tricaffe"):

@@ -147,7 +147,8 @@ def _score(trials: Sequence[tuple[Trial, Any]], direction: str) -> list[float]:
 
 def tune(pattern: str) -> None:
     machine = machine_of(torch.device("cuda"))
-    limit = torch.cuda.get_device_properties("cuda").shared_memory_per_block_optin
+    gpu = torch.cuda.get_device_properties("cuda")
+    limit = getattr(gpu, "shared_memory_per_block_optin", gpu.shared_memory_per_block)  # AMD has only the second
     chosen = [search for part in pattern.split(",") for search in searches() if re.search(part, search.key)]
     section = tuning.TABLE.setdefault(machine.arch, {})
     workers = max((os.cpu_count() or 2) - 2, 1)

@@ -74,7 +74,7 @@ def small_blocks():
     products = {"rows": 16, "classes": 16, "depth": 16, "warps": 1}
     entries = dict.fromkeys(("power", "tile", "tile_backward", "one_hot", "one_hot_backward", "margin"), streaming)
     entries |= dict.fromkeys(("loss_statistics", "loss_logits", "loss_centres", "loss_embeddings"), products)
-    entries |= dict.fromkeys(("roi_gather", "roi_scatter"), {"bins": 4, "channels": 4, "warps": 1})
+    entries["roi_gather"] = entries["roi_scatter"] = {"bins": 4, "channels": 4, "warps": 1}
     entries["loss"] = {"granule": 16, "most_classes": 48}
     entries["roi_rows"] = {"channels": 4, "step": 2, "warps": 1}
     entries["roi_tiles"] = {"height": 4, "width": 8, "channels": 16, "entries": 16, "warps": 1}

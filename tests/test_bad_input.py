@@ -1,5 +1,6 @@
 """Each kind of bad input raises, and says which argument it was, what was expected and what came."""
 
+import numpy
 import pytest
 import torch
 
@@ -30,6 +31,7 @@ WRONG = [
     ("bucket_one_hot(x, axis=1)", ValueError, r"x must have size 1 from axis 1 on, got shape \[2, 3\]"),
     ("cosin_add_m(x, labels, 28.6)", ValueError, "m must be in radians.*28.6.*degrees"),
     ("angular_margin(x, labels, 28.6)", ValueError, "margin must be in radians.*degrees"),
+    ("angular_margin(x, labels, numpy.float32(28.6))", ValueError, "margin must be in radians.*degrees"),
     ("angular_margin(x, labels[:1])", ValueError, r"labels must have shape \[2\], got \[1\]"),
     ("angular_margin(x, x[:, 0])", TypeError, "labels must have one of the types .*int64.*, got float32"),
     ("angular_margin(maps, labels)", ValueError, r"cosine must have shape \[N, classes\], got \[2, 3, 4, 5\]"),
@@ -72,7 +74,7 @@ BAD_VALUES = [
 
 
 def _run(call, api, arrays):
-    return eval(f"api.{call}", {"api": api, **arrays})
+    return eval(f"api.{call}", {"api": api, "numpy": numpy, **arrays})
 
 
 @pytest.mark.parametrize(("call", "error", "message"), WRONG)

@@ -1,7 +1,7 @@
 """Options, checks and output shapes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,14 +31,16 @@ def angle(name: str, value: Any) -> float:
 def parameters(xp: Framework, beside: Tensor, margin: Any, cos_margin: Any, scale: Any) -> tuple[Tensor, ...]:
     """All three as arrays, so that a new value recompiles nothing."""
     return (
-        margin if isinstance(margin, xp.array_types) else xp.scalar(angle("margin", margin), beside),
-        _as_array(xp, "cos_margin", cos_margin, beside),
-        _as_array(xp, "scale", scale, beside),
+        _as_array(xp, "margin", margin, beside, angle),
+        _as_array(xp, "cos_margin", cos_margin, beside, checks.real),
+        _as_array(xp, "scale", scale, beside, checks.real),
     )
 
 
-def _as_array(xp: Framework, name: str, value: Any, beside: Tensor) -> Tensor:
-    return value if isinstance(value, xp.array_types) else xp.scalar(checks.real(name, value), beside)
+def _as_array(xp: Framework, name: str, value: Any, beside: Tensor, check: Callable[[str, Any], float]) -> Tensor:
+    if type(value) is not float and isinstance(value, xp.array_types) and not isinstance(value, np.generic):
+        return value
+    return xp.scalar(check(name, value), beside)
 
 
 def _without_trailing_ones(x: Tensor, rank: int) -> Tensor:
@@ -53,7 +55,7 @@ def _apply(xp: Framework, cosine: Tensor, labels: Tensor, values: Sequence[Tenso
 def cosin_add_m(xp: Framework, cosine: Tensor, labels: Tensor, m: Any) -> Tensor:
     checks.array(xp, "cosine", cosine)
     labels = _without_trailing_ones(checks.array(xp, "labels", labels), 1)
-    margin = m if isinstance(m, xp.array_types) else angle("m", m)
+    margin = _as_array(xp, "m", m, cosine, angle)
     return _apply(xp, cosine, labels, parameters(xp, cosine, margin, 0.0, 1.0), Options("caffe", False))
 
 

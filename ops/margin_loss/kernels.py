@@ -37,7 +37,7 @@ def _load_rows(
     """[rows, DEPTH] of an operand, from column `first`."""
     column = (first + tl.arange(0, DEPTH))[None, :]
     pointers = matrix + widened(row, SHAPE.wide)[:, None] * stride + column
-    if SHAPE.padded_depth % DEPTH == 0:  # noqa: SIM108
+    if SHAPE.padded_depth % DEPTH == 0:
         block = tl.load(pointers, eviction_policy="evict_first" if LAST_USE else "")
     else:
         block = tl.load(

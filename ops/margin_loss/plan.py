@@ -54,7 +54,9 @@ class _Loss:
             wide=needs_wide_offsets((*inputs, largest, logit_grads)),
         )
         problem = row_kernels.Problem(
-            *map(opaque, (self.rows, self.classes, labels.strides[0])),
+            opaque(self.rows),
+            opaque(self.classes),
+            opaque(labels.strides[0]),
             embeddings.strides,
             self.weight.strides,
             float_parts(options.label_smoothing, self.real),
@@ -85,7 +87,7 @@ class _Loss:
     ) -> None:
         """An argument that is not given comes from `tuned` or `known`, by its name."""
         tuned = tuned or {}
-        known = self.known | {name.upper(): value for name, value in tuned.items()} | arguments
+        known: dict[str, Any] = self.known | {name.upper(): value for name, value in tuned.items()} | arguments
         arguments = {name: known[name] for name in kernel.arg_names}
         values = [x for name in writes for x in (known[name] if type(known[name]) is tuple else (known[name],))]
         written = [x for x in values if x is not None]
@@ -134,8 +136,8 @@ def margin_cross_entropy(machine: Machine, options: Options, outputs: Sequence[A
 
     rows = FINISH_ENTRIES // MOST_SPLITS
     blocks = {"MEAN": options.mean, "ROWS": rows, "SPLITS": MOST_SPLITS}
-    writes = ("losses", "log_sums", "others", "divisor")
-    loss.launch(row_kernels.loss_finish_kernel, cdiv(loss.rows, rows), writes, None, **blocks)
+    results = ("losses", "log_sums", "others", "divisor")
+    loss.launch(row_kernels.loss_finish_kernel, cdiv(loss.rows, rows), results, None, **blocks)
     return loss.plan
 
 
@@ -193,8 +195,8 @@ def margin_cross_entropy_backward(
         if separate:
             programs = cdiv(count * loss.sub_centers, centres["classes"]) * cdiv(depth, centres["depth"])
             loss.launch(kernels.loss_centres_backward_kernel, programs, ("weight_grad",), centres)
-    writes = ("partial", "embedding_grad", "value_grads", "targets", "label_terms")
-    loss.launch(row_kernels.loss_rows_backward_kernel, loss.rows, writes)
+    results = ("partial", "embedding_grad", "value_grads", "targets", "label_terms")
+    loss.launch(row_kernels.loss_rows_backward_kernel, loss.rows, results)
     if options.for_weight:
         loss.launch(row_kernels.loss_labels_backward_kernel, loss.rows, ("weight_grad",))
     return plan

@@ -1,6 +1,6 @@
 """The kernels that work row by row. The label's entry is handled here alone, in full precision.
 
-`problem` is a `Problem`, `values` holds the margin, cosine margin and scale for `read_parameter`, and SHAPE is a `Shape`.
+`values` holds the margin, the cosine margin and the scale for `read_parameter`, and SHAPE is a `Shape`.
 """
 
 from typing import Any, NamedTuple

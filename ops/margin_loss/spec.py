@@ -74,7 +74,7 @@ def operand_type(options: Options, embeddings: Array, weight: Array) -> str:
 
 
 def outputs(options: Options, embeddings: Array, weight: Array, labels: Array, *values: Array) -> list[Output]:
-    """Per row: the loss, the log-sum-exp, and that without the label's term. Then 1/norm per centre, and the divisor."""
+    """Per row: the loss, the log-sum-exp, and that without the label's term. Then each 1/norm, and the divisor."""
     _check_ranges(options)
     checks.choice("operands", options.operands, ("", "float16", "bfloat16"))
     checks.choice("fallback", options.fallback, margin_spec.FALLBACKS)

@@ -23,6 +23,12 @@ class _Block(NamedTuple):
     samples: int
     matrix: sparse.csr_array
 
+    @property
+    def rows(self) -> np.ndarray | slice:
+        """The boxes as an index; a slice, where they allow one, saves a copy."""
+        in_order = (np.diff(self.boxes) == 1).all()
+        return slice(self.boxes[0], self.boxes[-1] + 1) if in_order else self.boxes
+
 
 def _weights(
     options: Options, boxes: Boxes, rows: np.ndarray, counts: Sequence[int], level: int, height: int, width: int
@@ -55,8 +61,8 @@ def _blocks(options: Options, boxes: Boxes, level: int, shape: Sequence[int], re
     """Boxes with equal sample counts are built together; for a mean, the small groups are then joined."""
     images, _, height, width = shape
     bins, taps_per_sample = options.height * options.width, 16 if options.interpolation == "bicubic" else 4
-    (here,) = np.nonzero((boxes.level == level) & (boxes.y.count > 0) & (boxes.x.count > 0))
-    counts = np.stack([boxes.y.count[here], boxes.x.count[here]], 1)
+    (here,) = np.nonzero((boxes.level == level) & (boxes.y.visits > 0) & (boxes.x.visits > 0))
+    counts = np.stack([boxes.y.visits[here], boxes.x.visits[here]], 1)
     pending: list[_Block] = []
     for count in np.unique(counts, axis=0):
         group, samples = here[(counts == count).all(1)], int(count.prod())
@@ -119,7 +125,7 @@ def roi_align(
     shapes, real = [nchw(options, x.shape) for x in maps], accumulator(maps[0].dtype.name)
     geometry = read_boxes(options, shapes, real, boxes, levels)
     out, *found = (_nhwc(options, x) for x in outputs)
-    unsampled = geometry.y.count * geometry.x.count == 0
+    unsampled = geometry.y.visits * geometry.x.visits == 0
     for x in (out, *found):
         x[unsampled] = 0
     if not any(options.derivative):
@@ -130,12 +136,12 @@ def roi_align(
         for block in blocks:
             values = (block.matrix @ pixels).reshape(-1, options.height, options.width, block.samples, pixels.shape[1])
             if winners is not None:
-                chosen = _nhwc(options, winners)[block.boxes, :, :, slab].clip(0, block.samples - 1)
+                chosen = _nhwc(options, winners)[block.rows, :, :, slab].clip(0, block.samples - 1)
                 values = np.take_along_axis(values, chosen[:, :, :, None], 3)
             elif found:
-                found[0][block.boxes, :, :, slab] = values.argmax(3)
+                found[0][block.rows, :, :, slab] = values.argmax(3)
                 values = values.max(3, keepdims=True)
-            out[block.boxes, :, :, slab] = values[:, :, :, 0]
+            out[block.rows, :, :, slab] = values[:, :, :, 0]
 
     for level, x in enumerate(maps):
         if blocks := list(_blocks(options, geometry, level, shapes[level], real)):
@@ -157,9 +163,9 @@ def roi_align_backward(
     def spread(out: np.ndarray, blocks: Sequence[_Block], slab: slice) -> None:
         target, sums = _nhwc(options, out)[..., slab], None
         for block in blocks:
-            values = _rows(_nhwc(options, grad)[block.boxes, :, :, slab], real)
+            values = _rows(_nhwc(options, grad)[block.rows, :, :, slab], real)
             if winners is not None:
-                chosen = _rows(_nhwc(options, winners)[block.boxes, :, :, slab], "int32")
+                chosen = _rows(_nhwc(options, winners)[block.rows, :, :, slab], "int32")
                 values = np.where(chosen[:, None] == np.arange(block.samples)[:, None], values[:, None], 0)
             term = block.matrix.T @ values.reshape(-1, target.shape[3])
             sums = term if sums is None else np.add(sums, term, out=sums)

@@ -69,7 +69,7 @@ class Axis(NamedTuple):
     start: Any
     step: Any
     samples: Any
-    count: Any
+    visits: Any
     near: Any
     stretch: Any
     scale: Any
@@ -271,9 +271,9 @@ def position(axis: Axis, bin_index: tl.tensor, visit: tl.tensor, MODE: tl.conste
     if MODE.ratio == 0:
         # Of a bin far larger than the map, only a window of samples is visited. It starts outside the map.
         first = tl.floor((axis.near - bin_start) * (axis.samples / axis.step)) - 2
-        sample += tl.where(axis.samples > axis.count, clamped(first, 0.0, axis.samples - axis.count), 0.0)
+        sample += tl.where(axis.samples > axis.visits, clamped(first, 0.0, axis.samples - axis.visits), 0.0)
     along = bin_index + _per_sample(sample, axis, MODE)
-    if MODE.geometry == "caffe":  # noqa: SIM108
+    if MODE.geometry == "caffe":
         at = axis.start + along * axis.step
     else:
         at = bin_start + _per_sample(sample * axis.step, axis, MODE)

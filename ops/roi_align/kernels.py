@@ -59,7 +59,7 @@ def _own_box(
     CHANNELS: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, Box, Level, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's part (of PARTS), row and first channel; its box, level and map; whether the box is good, and live."""
+    """This program's part, row and first channel; its box, level and map; whether the box is good, and live."""
     program, count = tl.program_id(0), revealed(table.count).to(tl.int32)
     row = widened(program // PARTS % count, MODE.wide)
     channel = widened(program // PARTS // count * CHANNELS, MODE.wide)
@@ -106,8 +106,8 @@ def roi_gather_kernel(
     winner = tl.zeros((CHANNELS, BINS), tl.int32)
     if given is not None:
         winner = load_pooled(given, given_strides, row, channel, bin_y, bin_x, mask, MODE)
-    for visit_y in range(tl.where(live, box.y.count, 0)):
-        for visit_x in range(box.x.count):
+    for visit_y in range(tl.where(live, box.y.visits, 0)):
+        for visit_x in range(box.x.visits):
             y, x = sample(box, level, bin_y, bin_x, visit_y, visit_x, MODE)
             counts = mask & ((y.gain != 0) & (x.gain != 0))[None, :]
             value = tl.zeros_like(result) if MODE.maximum else result
@@ -118,7 +118,7 @@ def roi_gather_kernel(
                     pixels = tl.load(_pixels(planes, level, pixel_y, pixel_x, MODE), counts, other=0)
                     weights = tl.broadcast_to((weight_y * weight_x)[None, :], (CHANNELS, BINS))
                     value = tl.fma(pixels.to(MODE.total), weights, value)
-            number = visit_y * box.x.count + visit_x
+            number = visit_y * box.x.visits + visit_x
             if not MODE.maximum:
                 result = value
             elif given is not None:
@@ -171,7 +171,7 @@ def roi_rows_kernel(
         channel = start + tl.arange(0, STEP)
         planes = data + plane_offsets(level, box.image, tl.minimum(channel, channels - 1), MODE)[:, None, None]
         sums = tl.zeros((STEP, 8, 32), MODE.total)
-        for visit_x in range(0, box.x.count if MODE.ratio > 0 else tl.where(live, box.x.count, 0), SAMPLES):
+        for visit_x in range(0, box.x.visits if MODE.ratio > 0 else tl.where(live, box.x.visits, 0), SAMPLES):
             visit = visit_x + lane // MODE.taps % SAMPLES
             x = sample_x(box, level, lane_bin, visit, MODE)
             pixel_x, weight_x = tap(x, level.width, 0, True, MODE)
@@ -179,8 +179,8 @@ def roi_rows_kernel(
                 pixel, weight = tap(x, level.width, other, True, MODE)
                 mine = lane % MODE.taps == other
                 pixel_x, weight_x = tl.where(mine, pixel, pixel_x), tl.where(mine, weight, weight_x)
-            counts_x = live & (x.gain != 0) & (visit < box.x.count) & (lane_bin < MODE.width)
-            for visit_y in tl.range(box.y.count, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
+            counts_x = live & (x.gain != 0) & (visit < box.x.visits) & (lane_bin < MODE.width)
+            for visit_y in tl.range(box.y.visits, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
                 y = sample_y(box, level, bin_y, visit_y, MODE)
                 counts = (((y.gain != 0) & (bin_y < MODE.height))[:, None] & counts_x[None, :])[None, :, :]
                 for number in tl.static_range(len(MODE.y_taps)):
@@ -220,12 +220,12 @@ def roi_scatter_kernel(
     values = load_pooled(grad, grad_strides, row, channel, bin_y, bin_x, mask, MODE).to(MODE.total)
     if winners is not None:
         winner = load_pooled(winners, winner_strides, row, channel, bin_y, bin_x, mask, MODE)
-    for visit_y in range(tl.where(live, box.y.count, 0)):
-        for visit_x in range(box.x.count):
+    for visit_y in range(tl.where(live, box.y.visits, 0)):
+        for visit_x in range(box.x.visits):
             y, x = sample(box, level, bin_y, bin_x, visit_y, visit_x, MODE)
             counts = mask & ((y.gain != 0) & (x.gain != 0))[None, :]
             if winners is not None:
-                counts = counts & (winner == visit_y * box.x.count + visit_x)
+                counts = counts & (winner == visit_y * box.x.visits + visit_x)
             for tap_y in tl.static_range(len(MODE.y_taps)):
                 pixel_y, weight_y = tap(y, level.height, tap_y, False, MODE)
                 for tap_x in tl.static_range(len(MODE.y_taps)):

@@ -62,7 +62,11 @@ def _scene(
         for (_, _, height, width), (n, c, y, x), scale in zip(shapes, strides, options.scales, strict=True)
     )
     table = Table(
-        *map(opaque, (boxes.shape[0], shapes[0][0], *boxes.strides, chosen.strides[0] if chosen else 0)),
+        opaque(boxes.shape[0]),
+        opaque(shapes[0][0]),
+        opaque(boxes.strides[0]),
+        opaque(boxes.strides[1]),
+        opaque(chosen.strides[0] if chosen else 0),
         float_parts(options.pad_ratio, real),
         tuple(float_parts(min(area, 1e38), real) for area in least_areas(options)),
     )
@@ -180,12 +184,13 @@ def roi_align_backward(
     plan.add(_by_samples(roi_scatter_kernel, settings(machine, "roi_scatter", variant), pooled, arguments, sums))
     for total, out in zip(sums, outputs, strict=True):
         if total is not out:
-            plan.add(copy(machine, *(x._replace(shape=(size(x),), strides=(1,)) for x in (total, out))))
+            flat_total, flat_out = (x._replace(shape=(size(x),), strides=(1,)) for x in (total, out))
+            plan.add(copy(machine, flat_total, flat_out))
     return plan
 
 
 def _tiles_are_faster(machine: Machine, mode: Mode, tiles: int, pooled: Sequence[int]) -> bool:
-    """Every tile scans every box, so very many tiles favour atomics; so do too few to fill the GPU."""
+    """Every tile reads a bit of every box, so very many tiles favour atomics; so do too few to fill the GPU."""
     _, channels, height, width = pooled
     limits = settings(machine, "roi_backward")
     atomics = height * width * mode.taps**2 * (1 if mode.maximum else (mode.ratio or 2) ** 2)

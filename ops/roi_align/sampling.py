@@ -43,7 +43,7 @@ class Axis(NamedTuple):
     start: np.ndarray
     step: np.ndarray
     samples: np.ndarray
-    count: np.ndarray  # how many of a bin's samples are visited
+    visits: np.ndarray  # how many of a bin's samples are visited
     near: np.ndarray  # the lowest position that can count
     stretch: np.ndarray  # d(box size) / d(upper coordinate)
 
@@ -111,7 +111,7 @@ def read_boxes(
     y = _axis(options, columns[1], columns[3], options.height, scale, limit=limit_y, extent=height, near=near_y)
     x = _axis(options, columns[0], columns[2], options.width, scale, limit=limit_x, extent=width, near=near_x)
     good &= np.isfinite([y.start, y.step, y.near, x.start, x.step, x.near]).all(0)
-    y, x = (axis._replace(count=np.where(good & live, axis.count, 0)) for axis in (y, x))
+    y, x = (axis._replace(visits=np.where(good & live, axis.visits, 0)) for axis in (y, x))
     return Boxes(good, np.where(good, index, 0).astype(np.int64), level, y, x, frame)
 
 

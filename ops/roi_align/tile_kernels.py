@@ -25,7 +25,6 @@ from .geometry import (
 )
 from .kernels import load_pooled
 
-
 IMAGE_LINES = tl.constexpr(1024)  # further images share lines, so the masks grow with the boxes alone
 WARP = tl.constexpr(32)  # a block of this size lives in one warp, so searching it needs no barrier
 
@@ -144,7 +143,7 @@ def _visits_between(
         first, trips = tl.zeros((), tl.int32), tl.full((), MODE.ratio, tl.int32)
     else:  # a huge box has a sample on every pixel of the map, and a tile needs only its own
         at, _ = position(axis, bin_index, 0, MODE)
-        spacing, count = tl.maximum(axis.step / axis.samples, 0.5), axis.count.to(MODE.real)
+        spacing, count = tl.maximum(axis.step / axis.samples, 0.5), axis.visits.to(MODE.real)
         first = clamped(tl.floor((span[0] - at) / spacing) - 1, 0.0, count).to(tl.int32)
         trips = tl.max(clamped(tl.ceil((span[1] - at) / spacing) + 2, 0.0, count).to(tl.int32) - first)
     return first, trips
@@ -223,10 +222,10 @@ def _add_entries(
                 visit_y, visit_x = first_y + trip_y, first_x + trip_x
                 y, x = sample(box, level, bin_y, bin_x, visit_y, visit_x, MODE)
                 y_weights = weights_on(pixel_y, y, level.height, False, MODE)
-                y_weights = tl.where(((visit_y < box.y.count) & (visit_x < box.x.count))[None, :], y_weights, 0.0)
+                y_weights = tl.where(((visit_y < box.y.visits) & (visit_x < box.x.visits))[None, :], y_weights, 0.0)
                 term = y_weights * weights_on(pixel_x, x, level.width, True, MODE)
                 if MODE.maximum:
-                    won = tl.where(winner == (visit_y * box.x.count + visit_x)[None, :], values, tl.zeros_like(values))
+                    won = tl.where(winner == (visit_y * box.x.visits + visit_x)[None, :], values, tl.zeros_like(values))
                     sums = _add_product(won, term, sums, PRECISION)
                 else:
                     weights += term
@@ -235,12 +234,12 @@ def _add_entries(
         for trip in tl.range(trips_y, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
             visit = first_y + trip
             term = weights_on(pixel_y, sample_y(box, level, bin_y, visit, MODE), level.height, False, MODE)
-            y_weights += term if MODE.ratio > 0 else tl.where((visit < box.y.count)[None, :], term, 0.0)
+            y_weights += term if MODE.ratio > 0 else tl.where((visit < box.y.visits)[None, :], term, 0.0)
         x_weights = tl.zeros((pixel_x.shape[0], values.shape[1]), MODE.total)
         for trip in tl.range(trips_x, loop_unroll_factor=2 if MODE.ratio == 2 else 1):
             visit = first_x + trip
             other = weights_on(pixel_x, sample_x(box, level, bin_x, visit, MODE), level.width, True, MODE)
-            x_weights += other if MODE.ratio > 0 else tl.where((visit < box.x.count)[None, :], other, 0.0)
+            x_weights += other if MODE.ratio > 0 else tl.where((visit < box.x.visits)[None, :], other, 0.0)
         weights = y_weights * x_weights
     if not MODE.maximum:
         sums = _add_product(values, weights, sums, PRECISION)

@@ -73,7 +73,8 @@ class MarginLayer(Layer):
             super().__setattr__(name, value)
             self._twins.pop(name, None)
         else:
-            super().__setattr__(name, self._scheduled[name](name, value))
+            value = self._scheduled[name](name, value)
+            super().__setattr__(name, value)
             self._make_twin(name)
 
     def _make_twin(self, name: str) -> None:

@@ -1,0 +1,71 @@
+"""The benchmark harness itself, on the CPU."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench import cases, publish, runner, store
+
+HEAD = {"hardware": "abacus", "device": "cpu", "versions": {}}
+
+
+def _bench(*arguments):
+    command = [sys.executable, "-m", "bench", *map(str, arguments)]
+    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+
+def _row(ms, case="a", spread=0.01):
+    return {"case": case, "pass": "both", "by": "tricaffe", "wall": {"ms": ms, "spread": spread}}
+
+
+@pytest.mark.slow
+def test_a_quick_run_stores_every_op_with_its_environment(tmp_path):
+    result = _bench("--quick", "--device", "cpu", "--output", tmp_path / "run.jsonl")
+    assert result.returncode == 0, result.stdout + result.stderr
+    head, rows = store.load(tmp_path / "run.jsonl")
+    assert "torch" in head["versions"]
+    ours = [row for row in rows.values() if row["by"] == "tricaffe"]
+    assert {row["op"] for row in ours} == {case.op for case in cases.suite("sweep")}
+    assert all(row["wall"]["ms"] > 0 and row["error"] < 1e-4 and "of_ceiling" in row for row in ours)
+    assert {"eager", "torchvision", "tricaffe.jax", "jax.numpy"} <= {row["by"] for row in rows.values()}
+
+
+def test_a_wrong_result_is_not_timed():
+    case = cases.suite("quick")[0]
+    wrong = dataclasses.replace(case, ours=lambda api, x: case.ours(api, x) * 1.001)
+    with pytest.raises(runner.WrongResultError):
+        next(runner.measure(wrong, "cpu", compiled=False, in_jax=False, budget=0))
+
+
+def test_a_peer_that_runs_out_of_memory_is_recorded():
+    def greedy(x):
+        raise runner.torch.OutOfMemoryError
+
+    case = cases.suite("quick")[0]
+    case = dataclasses.replace(case, peers={"greedy": greedy}, reference=lambda x: case.formula(runner.torch, x))
+    rows = list(runner.measure(case, "cpu", compiled=False, in_jax=False, budget=0))
+    assert {row["by"] for row in rows if row.get("out_of_memory")} == {"greedy"}
+
+
+def test_rows_are_saved_as_they_come_and_never_mixed_across_environments(tmp_path):
+    path = tmp_path / "run.jsonl"
+    store.Writer(path, HEAD).add(_row(1, "a"))
+    store.Writer(path, HEAD).add(_row(1, "b"))
+    assert [json.loads(line).get("case") for line in path.read_text().splitlines()] == [None, "a", "b"]
+    store.Writer(path, HEAD | {"versions": {"torch": "9"}}).add(_row(1, "c"))
+    assert [key[0] for key in store.load(path)[1]] == ["c"]
+
+
+@pytest.mark.parametrize(("ms", "spread", "flagged"), [(1.2, 0.01, 1), (1.03, 0.01, 0), (1.2, 0.3, 0), (0.5, 0.01, 0)])
+def test_compare_flags_what_is_slower_than_noise(tmp_path, ms, spread, flagged):
+    store.Writer(tmp_path / "before", HEAD).add(_row(1.0))
+    store.Writer(tmp_path / "after", HEAD).add(_row(ms, spread=spread))
+    assert len(list(store.regressions(tmp_path / "before", tmp_path / "after", 0.05))) == flagged
+
+
+def test_the_docs_hold_the_stored_results():
+    assert all(path.read_text() == text for path, text in publish.pages().items())
