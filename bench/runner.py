@@ -142,7 +142,7 @@ def measure(case: Case, device: str, compiled: bool, in_jax: bool, budget: float
             try:
                 with deterministic(case.deterministic and name == "tricaffe"):
                     row |= _timed(trial, trial.work(function, direction), budget)
-                row["of_ceiling"] = round(floor * 1e3 / row.get("device", row["wall"])["ms"], 3)
+                row["of_ceiling"] = round(floor * 1e3 / row["device" if device == "cuda" else "wall"]["ms"], 3)
             except torch.OutOfMemoryError:
                 row["out_of_memory"] = True
             yield row

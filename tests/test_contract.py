@@ -3,13 +3,14 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import tricaffe.torch as tc
 from tricaffe.ops import launch, tuning
 
-from .cases import CASES
+from .cases import BY_NAME, CASES
 from .conftest import HAS_GPU
 from .frontends import TOLERANCE, Torch, assert_close, differentiate, expected
 
@@ -84,9 +85,34 @@ def test_no_rows(front, case):
 
 @every_case
 def test_64_bit_offsets(kernels, case, monkeypatch):
+    """With the limit at 0, every launch takes its 64-bit variant."""
     monkeypatch.setattr(launch, "INT32_REACH", 0)
     with tuning.overridden({}):
         Torch(kernels).check(case.call, case.inputs(torch.float32), case.leaves)
+
+
+def _spread_out(x, axis):
+    """The same values, 2^31 elements apart from end to end. Only the pages in use are ever touched."""
+    others = x.select(axis, 0)
+    strides = [*others.contiguous().stride()]
+    strides.insert(axis, 2**31 // (x.shape[axis] - 1) + 1)
+    room = np.zeros(2**31 + x.numel() + x.shape[axis], np.float16)
+    return torch.from_numpy(room).as_strided(x.shape, strides).copy_(x)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="test_gpu.py uses dense arrays of this size")
+@pytest.mark.parametrize("name", ["power", "tile", "one_hot", "cosin_add_m", "roi_align", "caffe_max", "loss"])
+@pytest.mark.parametrize("axis", [1, -1])
+def test_elements_far_apart(kernels, name, axis):
+    """The interpreter's int32 wraps as a GPU's does, so an offset that was not widened lands out of bounds."""
+    case = BY_NAME[name]
+    dense = [x[:2] if i in case.rows else x for i, x in enumerate(case.inputs(torch.float16))]
+    grad = torch.randn(case.call(tc, *dense).shape).half()
+    wanted = differentiate(tc, case.call, dense, case.leaves, grad)
+    inputs = [_spread_out(x, axis % x.ndim) if i < case.data else x for i, x in enumerate(dense)]
+    grad = _spread_out(grad, axis % grad.ndim) if grad.ndim > 1 else grad
+    for actual, exact in zip(differentiate(tc, case.call, inputs, case.leaves, grad), wanted, strict=True):
+        assert_close(actual, exact)
 
 
 @pytest.mark.parametrize("known", KNOWN, ids=lambda known: known["name"])

@@ -249,7 +249,7 @@ def read_box(boxes: tl.tensor, table: Table, row: tl.tensor, level: Level, MODE:
     x = _axis(x1, x2, level.scale, pad_ratio, level.limit_x, width, near_x, MODE.width, MODE)
     good = good & _finite(y.start) & _finite(y.step) & _finite(x.start) & _finite(x.step)
     image = tl.where(good, index, 0.0).to(tl.int32)
-    return Box(good, good & (y.count > 0) & (x.count > 0), image, y, x, centre_y, centre_x, cos, sin)
+    return Box(good, good & (y.visits > 0) & (x.visits > 0), image, y, x, centre_y, centre_x, cos, sin)
 
 
 @triton.jit

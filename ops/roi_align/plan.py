@@ -122,8 +122,6 @@ def roi_align(
         return Plan(outputs).add(_launch(roi_rows_kernel, programs, arguments, outputs, tuned["warps"]))
     arguments |= {"given": given, "given_strides": _strides(options, given), "winners": winners}
     tuned = settings(machine, "roi_gather", variant)
-    if mode.maximum or mode.taps > 2 or mode.wide:  # these hold more per bin, and would spill
-        tuned["bins"] = max(tuned["bins"] // 2, 1)
     return Plan(outputs).add(_by_samples(roi_gather_kernel, tuned, shape, arguments, outputs))
 
 
