@@ -232,7 +232,11 @@ def suite(name: str) -> list[Case]:
             _loss(1024, 360_232, f32),
         ]
     cases = [
-        *(case for dtype in (f32, bf16) for case in _streaming(256 * MB, dtype, (1, 2, 3, 0.5, -0.5, -1, 0.37), True)),
+        *(
+            case
+            for dtype in (f32, bf16)
+            for case in _streaming(256 * MB, dtype, (1, 2, 3, 0.5, -0.5, -1, 0.37), dtype == bf16)
+        ),
         _single_map("P2", p2, 1024, f32, False, in_jax=True),
         _single_map("P2", p2, 1024, f32, False, deterministic=True),
         _single_map("P2", p2, 1024, bf16, True, in_jax=True),

@@ -54,7 +54,7 @@ def _pooling(name, op, boxes=BOXES, leaves=1, **options):
 
 
 def _pyramid(api, fine, coarse, boxes):
-    return api.multiscale_roi_align([fine, coarse], boxes, 2, [0.5, 0.25], canonical_scale=16, canonical_level=2)
+    return api.multiscale_roi_align([fine, coarse], boxes, 2, [0.5, 0.25], 0, canonical_scale=16, canonical_level=2)
 
 
 def _margins(api, cosine, margin, cos_margin, scale, labels):
@@ -84,7 +84,14 @@ CASES = [
     _pooling("caffe_max", "caffe_roi_align", interpolation="bicubic", multi_interpolate=True),
     _pooling("roi_align", "roi_align", sampling_ratio=2),
     _pooling(
-        "roi_box_grad", "roi_align", leaves=2, aligned=True, interpolation="bicubic", pad_ratio=0.1, box_grad=True
+        "roi_box_grad",
+        "roi_align",
+        leaves=2,
+        sampling_ratio=1,
+        aligned=True,
+        interpolation="bicubic",
+        pad_ratio=0.1,
+        box_grad=True,
     ),
     _pooling("rotated", "roi_align_rotated", ROTATED, sampling_ratio=2),
     Case("multiscale", lambda: [uniform(2, 3, 10, 19), uniform(2, 3, 5, 10), BOXES], _pyramid, 2, 2, rows=(2,)),

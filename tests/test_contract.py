@@ -8,7 +8,9 @@ import pytest
 import torch
 
 import tricaffe.torch as tc
-from tricaffe.ops import launch, tuning
+from tricaffe.ops import host, launch, tuning
+from tricaffe.ops.registry import PRIMITIVES
+from tricaffe.ops.roi_align import spec as roi_spec
 
 from .cases import BY_NAME, CASES
 from .conftest import HAS_GPU
@@ -113,6 +115,16 @@ def test_elements_far_apart(kernels, name, axis):
     grad = _spread_out(grad, axis % grad.ndim) if grad.ndim > 1 else grad
     for actual, exact in zip(differentiate(tc, case.call, inputs, case.leaves, grad), wanted, strict=True):
         assert_close(actual, exact)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="test_gpu.py uses a dense output of this size")
+def test_output_rows_far_apart(kernels):
+    x, rois = BY_NAME["roi_align"].inputs(torch.float16)
+    wanted = tc.roi_align(x, rois[:1], (3, 2), 0.5, 2)
+    out, options = _spread_out(torch.zeros_like(wanted), 2), roi_spec.box_options((3, 2), 0.5, 2, False)
+    inputs = rois[:1].numpy(), None, None, x.numpy()
+    host.run(PRIMITIVES["roi_align"], launch.Machine("interpreter"), options, [out.numpy()], inputs)
+    assert torch.equal(out, wanted)
 
 
 @pytest.mark.parametrize("known", KNOWN, ids=lambda known: known["name"])

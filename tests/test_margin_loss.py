@@ -54,11 +54,25 @@ def test_matches_the_plain_formula(front, small_blocks, monkeypatch, rows, class
     front.check(call, [*inputs, torch.randint(-1, classes, (rows,))], leaves=5)
 
 
+@pytest.mark.parametrize("fallback", ["linear", "continuous", "easy", "clip", "none"])
+def test_margin_gradients_on_both_sides_of_each_fallback(device, fallback):
+    def call(api, embeddings, weight, margin, labels):
+        return api.margin_cross_entropy(embeddings, weight, labels, margin, scale=2.0, fallback=fallback)
+
+    angles, margins = torch.tensor([[0.2, 1.0, 2.0, 2.9], [-0.5, 0.5, 0.5, 0.7]], dtype=torch.float64)
+    inputs = [torch.stack([angles.cos(), angles.sin()], 1), torch.eye(2).double(), margins, torch.zeros(4).long()]
+    Torch(device).check(call, inputs, leaves=3)
+
+
 @pytest.mark.parametrize("fuse", [0, 1])
 @pytest.mark.parametrize("depth", [32, 24], ids=["direct", "copied"])
 def test_fused_and_separate_kernels(kernels, small_blocks, fuse, depth):
+    def call(api, *inputs):  # at a small scale every class has a share of the gradient
+        return api.margin_cross_entropy(*inputs, scale=4.0)
+
     with tuning.overridden({f"{name}/float32": {"fuse": fuse} for name in ("loss_statistics", "loss_logits")}):
-        Torch(kernels).check(_loss, _inputs(5, 70, depth), leaves=2, tolerance=2e-5)
+        labels = torch.tensor([0, 47, 48, 69, 15])  # at both ends of both chunks
+        Torch(kernels).check(call, [*_inputs(5, 70, depth)[:2], labels], leaves=2)
 
 
 def test_embeddings_longer_than_a_row_block(device):

@@ -122,6 +122,17 @@ def test_tile_backward_with_many_boxes(kernels):
     assert_close(actual, _torchvision(x, rois, 2, 1.0, 2)[1])
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_samples_exactly_on_the_maps_edge(device, backward_kernel, layout):
+    """A sample at -1 or at the map's size still counts; one a little further does not."""
+    x = uniform(1, 2, 4, 8).contiguous(memory_format=layout)
+    rois = torch.tensor([[0, -5.5, -3.5, 12.5, 6.5], [0, -5.75, -3.75, 12.75, 6.75]], dtype=torch.float64)
+    results = Torch(device).run(lambda api, *inputs: api.roi_align(*inputs, 2, 1.0, 1), [x, rois])
+    assert results[0].flatten(1).all(1).tolist() == [True, False]
+    for actual, wanted in zip(results, _torchvision(x, rois, 2, 1.0, 1), strict=True):
+        assert_close(actual, wanted)
+
+
 def test_bicubic_matches_grid_sample(device):
     x, rois = uniform(1, 2, 7, 9), torch.tensor([[0, -0.4, 0.7, 8.9, 6.8]], dtype=torch.float64)
     at_x, at_y = (
