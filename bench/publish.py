@@ -22,6 +22,8 @@ HEADLINES = {
 
 
 def table(head: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    if not rows:
+        return "The stored run has no such rows."
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (head, ["---"] * len(head), *rows))
 
 
@@ -65,13 +67,14 @@ class Results:
         return table(head, body)
 
     def wall(self, pattern: str) -> str:
-        head = ["Case", "Ours, ms", "torchvision, ms", "Ours on one thread, ms", "torchvision on one thread, ms"]
-        rows = [row for row in self.ours(pattern) if row["pass"] == "both"]
-        clocks = "wall", "wall_one_thread"
-        cells = [
-            [x for c in clocks for x in (f"{_ms(row, c):.3g}", self.versus(row, "torchvision", c))] for row in rows
+        names = {"wall": "as called", "wall_one_thread": "on one thread"}
+        body = [
+            [row["case"], name, f"{_ms(row, clock):.3g}", self.versus(row, "torchvision", clock)]
+            for row in self.ours(pattern)
+            for clock, name in names.items()
+            if row["pass"] == "both" and clock in row
         ]
-        return table(head, [[row["case"], *line] for row, line in zip(rows, cells, strict=True)])
+        return table(["Case", "Backward", "Ours, ms", "torchvision, ms"], body)
 
     def in_jax(self) -> str:
         rows = self.ours("", "tricaffe.jax")
@@ -115,11 +118,11 @@ def _chart(gpu: Results, path: Path) -> None:
     axes = figure.subplots()
     ratios = [_ms(peer) / _ms(row) for _, row, peer in items]
     bars = axes.barh([label for label, _, _ in items], ratios, color="#2a6f97")
-    names = {"compiled": "torch.compile"}
+    names = {"compiled": "torch.compile", "eager": "eager PyTorch"}
     notes = [f"{r:.1f}× {names.get(peer['by'], peer['by'])}" for r, (_, _, peer) in zip(ratios, items, strict=True)]
     axes.bar_label(bars, notes, padding=4)
     axes.axvline(1, color="0.3", linewidth=1, linestyle=":")
-    axes.set(xlim=(0, 1.3 * max(ratios)), xlabel="speed over the fastest peer")
+    axes.set(xlim=(0, 1.3 * max(ratios)), xlabel="speed over the fastest peer that was timed")
     axes.set_title(f"Forward and backward, device time, {gpu.head['hardware']}", fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110, metadata={"Software": None})
