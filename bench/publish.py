@@ -48,7 +48,7 @@ class Results:
         peer = self.beside(row, by)
         if peer is None or peer.get("out_of_memory"):
             return "out of memory" if peer else ""
-        return f"{_ms(peer, clock):.3g} ({_ms(peer, clock) / _ms(row, clock):.2f}×)"
+        return f"{_short(_ms(peer, clock))} ({_ms(peer, clock) / _ms(row, clock):.2f}×)"
 
     def environment(self) -> str:
         return f"{self.head['hardware']}; " + ", ".join(" ".join(item) for item in self.head["versions"].items()) + "."
@@ -58,7 +58,7 @@ class Results:
         peers = [by for by in PEERS if any(self.beside(row, by) for row in rows)]
         head = ["Case", "Pass", "Ours, ms", "Of ceiling", *(f"{by}, ms" for by in peers)]
         body = [
-            [x["case"], x["pass"], f"{_ms(x):.3g}", f"{x['of_ceiling']:.0%}", *(self.versus(x, by) for by in peers)]
+            [x["case"], x["pass"], _short(_ms(x)), f"{x['of_ceiling']:.0%}", *(self.versus(x, by) for by in peers)]
             for x in rows
         ]
         if memory:
@@ -69,7 +69,7 @@ class Results:
     def wall(self, pattern: str) -> str:
         names = {"wall": "as called", "wall_one_thread": "on one thread"}
         body = [
-            [row["case"], name, f"{_ms(row, clock):.3g}", self.versus(row, "torchvision", clock)]
+            [row["case"], name, _short(_ms(row, clock)), self.versus(row, "torchvision", clock)]
             for row in self.ours(pattern)
             for clock, name in names.items()
             if row["pass"] == "both" and clock in row
@@ -79,7 +79,7 @@ class Results:
     def in_jax(self) -> str:
         rows = self.ours("", "tricaffe.jax")
         body = [
-            [x["case"], x["pass"], f"{_ms(x):.3g}", *(self.versus(x, by) for by in ("tricaffe", "jax.numpy"))]
+            [x["case"], x["pass"], _short(_ms(x)), *(self.versus(x, by) for by in ("tricaffe", "jax.numpy"))]
             for x in rows
         ]
         return table(["Case", "Pass", "Ours in JAX, ms", "Ours in PyTorch, ms", "jax.numpy, ms"], body)
@@ -87,7 +87,7 @@ class Results:
     def small_sizes(self) -> str:
         rows = [row for row in self.ours(r"^(power 2|tile|bucket|angular).*B float32") if row["pass"] == "forward"]
         rows.sort(key=lambda row: (row["op"], row["gradient_bytes"]))
-        body = [[row["case"], f"{_ms(row, 'wall'):.3g}", self.versus(row, "eager", "wall")] for row in rows]
+        body = [[row["case"], _short(_ms(row, "wall")), self.versus(row, "eager", "wall")] for row in rows]
         return table(["Case, forward", "Ours, ms of wall time", "eager, ms"], body)
 
     def headlines(self) -> list[tuple[str, Row, Row]]:
@@ -101,8 +101,15 @@ def _ms(row: Row, clock: str = "") -> float:
     return float(time["ms"])
 
 
+def _short(value: float) -> str:
+    """Three significant digits, without an exponent."""
+    return f"{float(f'{value:.3g}'):,g}"
+
+
 def _extra(row: Row | None) -> str:
-    return f"{(row['peak_bytes'] - row['gradient_bytes']) / 1e6:,.0f}" if row and row.get("peak_bytes") else ""
+    if not row or not row.get("peak_bytes") or row["pass"] == "forward":
+        return ""
+    return f"{(row['peak_bytes'] - row['gradient_bytes']) / 1e6:,.0f}"
 
 
 def _listing(name: str) -> str:
