@@ -1,15 +1,17 @@
 PYTHON ?= python3
 JOBS ?= 2
 OLDEST_TRITON := 3.6
+NEWEST_TRITON := 3.9
 
 BIN := .venv/bin
 OLDEST := .venv/triton-$(OLDEST_TRITON)
+NEWEST := .venv/triton-$(NEWEST_TRITON)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 KERNEL_TESTS := $(patsubst %,tests/test_%.py,contract streaming roi_align margin_loss)
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test lint test-oldest bench gpu-check
+.PHONY: help demo test lint test-oldest test-newest bench gpu-check
 .NOTPARALLEL:
 
 help:
@@ -17,6 +19,7 @@ help:
 	@echo "make test         lint, then run the tests"
 	@echo "make lint         ruff and mypy"
 	@echo "make test-oldest  the kernel tests and the offline compile on Triton $(OLDEST_TRITON)"
+	@echo "make test-newest  every op once, and the offline compile, on Triton $(NEWEST_TRITON), which JAX users get"
 	@echo "make bench        time every op beside its peers (options go in ARGS=...)"
 	@echo "make gpu-check    the GPU tests and the headline benchmark, offline, with PYTHON=$(PYTHON)"
 
@@ -38,6 +41,10 @@ test-oldest: .venv/has-test $(OLDEST)/complete
 	$(call first,$(OLDEST)) $(BIN)/python -c \
 		'import triton; assert triton.__version__.startswith("$(OLDEST_TRITON)."), triton.__version__'
 	$(call first,$(OLDEST)) $(PYTEST) $(KERNEL_TESTS) tests/test_offline.py -k "kernels or tile_backward or test_offline"
+
+test-newest: .venv/has-test $(NEWEST)/complete
+	$(call first,$(NEWEST)) $(PYTEST) tests/test_contract.py tests/test_offline.py \
+		-k "(test_matches and jax-kernels and float32) or test_every_kernel_compiles or test_jax_lowers"
 
 bench: .venv/has-bench
 	$(BIN)/python -m bench $(ARGS)
@@ -66,7 +73,7 @@ ifeq ($(shell uname -s),Linux)
 endif
 	touch $@ .venv/has-demo .venv/has-bench
 
-$(OLDEST)/complete: | $(BIN)/pip
-	rm -rf $(OLDEST)
-	$(BIN)/pip install --no-deps --target $(OLDEST) "triton==$(OLDEST_TRITON).*"
+.venv/triton-%/complete: | $(BIN)/pip
+	rm -rf $(@D)
+	$(BIN)/pip install --no-deps --target $(@D) "triton==$*.*"
 	touch $@

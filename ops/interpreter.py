@@ -17,7 +17,7 @@ from .launch import Plan, size
 
 _LOCK = threading.Lock()  # the interpreter keeps its state in globals, and JAX calls back from many threads
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-_cast, _dot = _Builder.cast_impl, _Builder.create_dot
+_cast, _dot, _binary = _Builder.cast_impl, _Builder.create_dot, _Builder.binary_op
 
 
 class _Pointer:
@@ -56,6 +56,12 @@ def _decoding_dot(builder: Any, a: Any, b: Any, *rest: Any) -> Any:
     return _dot(builder, _without_bfloat16(a), _without_bfloat16(b), *rest)
 
 
+def _typed_binary(builder: Any, *args: Any) -> Any:
+    """A comparison would keep its operands' type, and Triton 3.9 refuses a mask of that type."""
+    result = _binary(builder, *args)
+    return _Handle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+
 def _pow(base: Any, exponent: Any) -> Any:
     return tl.tensor(_Handle(np.power(base.handle.data, exponent.handle.data), base.dtype), base.type)
 
@@ -73,6 +79,7 @@ def _mended() -> Iterator[None]:
         for owner, name, mended in (
             (_Builder, "cast_impl", _rounding_cast),
             (_Builder, "create_dot", _decoding_dot),
+            (_Builder, "binary_op", _typed_binary),
             (libdevice, "pow", _pow),
             (interpreter, "_patch_lang_tensor", patch_index),
             # Overflow checks are computed at every integer operation, and then ignored unless debugging.
