@@ -1,6 +1,6 @@
 """Train on scikit-learn's digits with JAX and Optax: RoIAlign crops, then the fused ArcFace loss with a rising margin.
 
-python docs/examples/optax_training.py [--quick]
+python docs/examples/optax_training.py [--quick]    (needs optax, scikit-learn and tqdm)
 """
 
 import argparse
