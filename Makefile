@@ -61,12 +61,11 @@ offline-install:
 
 gpu-check: has-gpu offline-install
 	$(call first,build/gpu-check) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --dist loadgroup \
-		$(patsubst %,tests/test_%.py,gpu caches sharded contract) \
-		-k "test_gpu or test_caches or nccl or block_sizes or (test_matches and kernels)"
+		$(patsubst %,tests/test_%.py,gpu launch sharded contract) \
+		-k "test_gpu or test_launch or nccl or block_sizes or (test_matches and kernels)"
 	$(call first,build/gpu-check) $(PYTHON) -m bench --suite headline $(ARGS)
 
-# Without PyTorch's caching allocator, each tensor is an allocation of its own, whose ends memcheck can see. A
-# call's scratch arrays share one, so only the interpreter's tests see an overrun from one of them into the next.
+# Without PyTorch's caching allocator, each tensor is an allocation of its own, whose ends memcheck can see.
 gpu-sanitize: has-gpu offline-install
 	for tool in memcheck racecheck; do \
 		$(call first,build/gpu-check) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \

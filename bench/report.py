@@ -4,12 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
 
-import torch
-
 from tricaffe.ops import offline
 from tricaffe.ops.launch import Launch, Machine
 from tricaffe.ops.registry import PRIMITIVES
-from tricaffe.torch._executor import describe_call
+from tricaffe.torch._executor import plan_of
 from tricaffe.torch._framework import XP
 
 from .cases import Case
@@ -24,9 +22,9 @@ def planned(work: Callable[[], object], machine: Machine) -> list[Launch]:
     found, call = [], XP.call
 
     def record(name: str, inputs: Sequence[Any], options: Any) -> Any:
-        arrays, outputs = describe_call(PRIMITIVES[name], inputs, options, torch.device("meta"))
-        found.extend(PRIMITIVES[name].plan(machine, options, outputs, *arrays).launches)
-        return call(name, inputs, options)
+        outputs = call(name, inputs, options)
+        found.extend(plan_of(PRIMITIVES[name], machine, options, outputs, inputs).launches)
+        return outputs
 
     with patch.object(XP, "call", record):
         work()

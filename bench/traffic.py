@@ -4,14 +4,14 @@ import multiprocessing
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 
 from tricaffe.ops.launch import Launch, Machine
+from tricaffe.ops.primitive import Array
 from tricaffe.torch import _executor
 
 from .cases import Case, suite
@@ -21,7 +21,7 @@ SECTOR = 32  # bytes: the unit in which a GPU's caches move data
 MOST_PROGRAMS, MOST_ACCESSES, MOST_LANES = 256, 4000, 2**23  # a launch's sample ends at any of these
 
 
-def counted(case: Case) -> list[dict[str, Any]]:
+def counted(case: Case) -> list[dict[str, object]]:
     """One row per kernel of a forward and a backward pass. The process must be in the interpreter's mode."""
     from tricaffe.ops import interpreter
 
@@ -33,11 +33,12 @@ def counted(case: Case) -> list[dict[str, Any]]:
         counts["loaded" if kind == "load" else "stored"] += used.size * width
         counts.update(sectors=np.unique(used // SECTOR).size * SECTOR, used=used.size, lanes=mask.size, accesses=1)
 
-    def run_sample(launch: Launch, arguments: dict[str, Any]) -> None:
+    def run_sample(launch: Launch, buffer: Callable[[Array], object]) -> None:
         name, done = launch.kernel.__name__.removesuffix("_kernel"), 0
         counts.clear()
         for program in np.random.default_rng(0).permutation(launch.programs).tolist():
-            interpreter.run_program(launch, arguments, program)
+            with interpreter.only_program(program):
+                launch.kernel[(1,)](**launch.bound(buffer))
             done += 1
             enough = done >= MOST_PROGRAMS or counts["accesses"] >= MOST_ACCESSES or counts["lanes"] >= MOST_LANES
             if enough and name != "roi_masks":  # the masks decide what the next kernel reads, so all are made
@@ -45,9 +46,9 @@ def counted(case: Case) -> list[dict[str, Any]]:
         totals[name].update({key: round(count * launch.programs / done) for key, count in counts.items()})
 
     with patch.object(_executor, "machine_of", lambda device: Machine(deterministic=case.deterministic)):
-        with patch.object(interpreter, "run_launch", lambda *_: None):
+        with patch.object(Launch, "run", lambda *_: None):
             trial = Trial(case, "cpu")
-        with patch.object(interpreter, "run_launch", run_sample), interpreter.watching(on_access):
+        with patch.object(Launch, "run", run_sample), interpreter.watching(on_access):
             trial.both(trial.ours)
     floor = trial.floor_bytes("both")
     return [
@@ -59,12 +60,12 @@ def counted(case: Case) -> list[dict[str, Any]]:
     ]
 
 
-def _counted_by_name(suite_name: str, case_name: str) -> list[dict[str, Any]]:
+def _counted_by_name(suite_name: str, case_name: str) -> list[dict[str, object]]:
     warnings.filterwarnings("ignore", "All-NaN")  # from scratch that no sampled program wrote
     return counted(next(case for case in suite(suite_name) if case.name == case_name))
 
 
-def rows(suite_name: str, cases: Sequence[Case]) -> Iterator[dict[str, Any]]:
+def rows(suite_name: str, cases: Sequence[Case]) -> Iterator[dict[str, object]]:
     """Triton picks its mode as it is imported, so the cases run in processes of their own."""
     with (
         patch.dict(os.environ, TRITON_INTERPRET="1", TRICAFFE_CHECK="0"),

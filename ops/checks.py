@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .primitive import ITEM_SIZE, Array, Framework
+from .primitive import ITEM_SIZE, Array, Framework, Tensor
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = tuple(name for name in ITEM_SIZE if "int" in name)
@@ -24,21 +24,21 @@ def value_checks_on(default: bool) -> bool:
     return setting == "1"
 
 
-def array(xp: Framework, name: str, value: Any) -> Any:
+def array(xp: Framework, name: str, value: object) -> Tensor:
     if not isinstance(value, xp.array_types):
         raise TypeError(f"{name} must be a {xp.array_name}, got {type(value).__name__}")
-    return value
+    return xp.accept(name, value)
 
 
-def is_real(value: Any) -> bool:
+def is_real(value: object) -> bool:
     return type(value) in (float, int) or (isinstance(value, numbers.Real) and not isinstance(value, bool))
 
 
-def is_integer(value: Any) -> bool:
+def is_integer(value: object) -> bool:
     return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     is_array = hasattr(value, "ndim") and not isinstance(value, np.generic)
     return type(value).__name__ + ("; this option is static, so it takes no array" if is_array else "")
 
@@ -57,13 +57,13 @@ def integer(name: str, value: Any) -> int:
     return int(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if type(value) is not bool and not isinstance(value, np.bool_):
         raise TypeError(f"{name} must be a bool, got {value!r}")
     return bool(value)
 
 
-def choice(name: str, value: Any, allowed: Sequence[str]) -> str:
+def choice(name: str, value: object, allowed: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(repr(a) for a in allowed)}, got {value!r}")
     return value
@@ -74,7 +74,7 @@ def within(name: str, value: float, least: float, most: float) -> None:
         raise ValueError(f"{name} must be from {least} to {most}, got {value}")
 
 
-def extent(name: str, value: Any, least: int, most: int) -> None:
+def extent(name: str, value: int, least: int, most: int) -> None:
     """For an array's size. A symbolic one is checked when the op runs: a test here would narrow an exported range."""
     if type(value) is int:
         within(name, value, least, most)

@@ -1,9 +1,9 @@
-"""Run a plan in Triton's interpreter. This file and offline.py hold every use of Triton's private names."""
+"""Make Triton's interpreter fit for our kernels. This file and offline.py hold every use of Triton's private names."""
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -13,9 +13,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from .host import describe
-from .launch import Launch, Plan, size
-from .primitive import ITEM_SIZE, Array
+from .launch import Machine, size
+from .primitive import ITEM_SIZE, AnyOptions, Array, Primitive
 
 _LOCK = threading.Lock()  # the interpreter keeps its state in globals, and JAX calls back from many threads
 _Builder, _Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
@@ -38,7 +37,7 @@ class _Pointer:
         return self.array.size
 
     def stride(self) -> tuple[int, ...]:
-        return describe(self.array, -1).strides
+        return tuple(step // self.array.itemsize for step in self.array.strides)
 
 
 def _without_bfloat16(handle: Any) -> Any:
@@ -69,16 +68,18 @@ def _pow(base: Any, exponent: Any) -> Any:
 
 
 @contextmanager
-def _mended() -> Iterator[None]:
+def mended() -> Iterator[None]:
     """Correct the interpreter while our kernels run, and leave it as it was for everyone else."""
+    if not isinstance(tl.sum, interpreter.InterpretedFunction):
+        raise RuntimeError("TRITON_INTERPRET=1 must be set before Triton is imported")
     patch_tensor, builder = interpreter._patch_lang_tensor, interpreter.interpreter_builder
 
     def patch_index(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda x: x.handle.data.item())  # Triton 3.6 with NumPy 2.4
 
-    with ExitStack() as stack:
-        for owner, name, mended in (
+    with _LOCK, np.errstate(all="ignore"), ExitStack() as stack:  # masked lanes are computed too
+        for owner, name, replacement in (
             (_Builder, "cast_impl", _rounding_cast),
             (_Builder, "create_dot", _decoding_dot),
             (_Builder, "binary_op", _typed_binary),
@@ -92,7 +93,7 @@ def _mended() -> Iterator[None]:
             # Each call of a device function would patch the whole language again, which is most of the run time.
             (interpreter.InterpretedFunction, "__call__", lambda f, *args, **kwargs: f.rewrite()(*args, **kwargs)),
         ):
-            stack.enter_context(patch.object(owner, name, mended))
+            stack.enter_context(patch.object(owner, name, replacement))
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
         yield
 
@@ -104,26 +105,29 @@ def _scratch(array: Array) -> np.ndarray:
     return room[-room.ctypes.data % 128 :][:length].view(array.dtype)
 
 
-def run(plan: Plan, buffers: list[Any]) -> None:
-    """`buffers` holds the inputs and outputs."""
-    if not isinstance(tl.sum, interpreter.InterpretedFunction):
-        raise RuntimeError("TRITON_INTERPRET=1 must be set before Triton is imported")
-    buffers += map(_scratch, plan.scratch)
-    for array in plan.zeroed:
-        buffers[array.slot][...] = 0
-    with _LOCK, _mended():
+def run_on_numpy(
+    primitive: Primitive,
+    machine: Machine,
+    options: AnyOptions,
+    outputs: Sequence[np.ndarray],
+    inputs: Sequence[np.ndarray | None],
+) -> None:
+    """Fill `outputs` by the primitive's kernels."""
+    buffers = {slot: _Pointer(x) for slot, x in enumerate([*inputs, *outputs]) if x is not None}
+    described = {slot: Array(x.shape, x.dtype, x.stride(), slot) for slot, x in buffers.items()}
+    arrays = [described.get(slot) for slot in range(len(inputs) + len(outputs))]
+    plan = primitive.plan(machine, options, tuple(arrays[len(inputs) :]), *arrays[: len(inputs)])
+    buffers |= {x.slot: _Pointer(_scratch(x)) for x in plan.scratch}
+    for x in plan.zeroed:
+        buffers[x.slot].array[...] = 0
+    with mended():
         for launch in plan.launches:
-            run_launch(launch, launch.bound(lambda array: _Pointer(buffers[array.slot])))
+            launch.run(lambda x: buffers[x.slot])
 
 
-def run_launch(launch: Launch, arguments: dict[str, Any]) -> None:
-    launch.kernel[(launch.programs,)](**arguments)
-
-
-def run_program(launch: Launch, arguments: dict[str, Any], program: int) -> None:
-    """One program alone, for a stand-in of `run_launch` that takes a sample."""
-    with patch.object(_Builder, "set_grid_idx", lambda builder, *_: setattr(builder, "grid_idx", (program, 0, 0))):
-        launch.kernel[(1,)](**arguments)
+def only_program(program: int) -> AbstractContextManager[object]:
+    """Within this, a launch of one program runs this one."""
+    return patch.object(_Builder, "set_grid_idx", lambda builder, *_: setattr(builder, "grid_idx", (program, 0, 0)))
 
 
 @contextmanager

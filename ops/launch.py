@@ -3,13 +3,19 @@
 import ctypes
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from .primitive import Array
 
 INT32_REACH = 2**31 - 2**20
 """The largest offset left to 32-bit arithmetic, with room for the masked end of a block."""
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 class Machine(NamedTuple):
@@ -27,7 +33,12 @@ class Machine(NamedTuple):
         return "tf32" if tf32 else "tf32x3"
 
 
-class Launch(NamedTuple):
+class Varying(int):
+    """An argument that differs between a plan's launches of one kernel. JAX compiles every other integer in."""
+
+
+@dataclass(frozen=True)
+class Launch:
     """One launch on a 1-D grid. An Array among `arguments`, alone or in a tuple, stands for its buffer."""
 
     kernel: Any
@@ -38,22 +49,31 @@ class Launch(NamedTuple):
     stages: int = 1
     fuse_multiply_add: bool = True
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": self.fuse_multiply_add}
 
-    def bound(self, buffer: Callable[[Array], Any]) -> dict[str, Any]:
+    @functools.cached_property
+    def _with_arrays(self) -> dict[str, Any]:
+        return {name: value for name, value in self.arguments.items() if _holds_arrays(value)}
+
+    def bound(self, buffer: Callable[[Array], object]) -> dict[str, Any]:
         """The arguments, with `buffer(array)` in place of each Array."""
-        return {name: resolved(value, buffer) for name, value in self.arguments.items()}
+        return self.arguments | {name: _resolved(value, buffer) for name, value in self._with_arrays.items()}
+
+    def run(self, buffer: Callable[[Array], object]) -> None:
+        self.kernel[(self.programs,)](**self.bound(buffer), **self.options())
 
 
-def resolved(value: Any, buffer: Callable[[Array], Any]) -> Any:
-    if type(value) is Array:
+def _resolved(value: object, buffer: Callable[[Array], object]) -> object:
+    if isinstance(value, Array):
         return buffer(value)
-    return tuple([resolved(item, buffer) for item in value]) if type(value) is tuple else value
+    if not isinstance(value, tuple):
+        return value
+    return getattr(value, "_make", tuple)([_resolved(item, buffer) for item in value])
 
 
-def holds_arrays(value: Any) -> bool:
-    return type(value) is Array or (type(value) is tuple and any(map(holds_arrays, value)))
+def _holds_arrays(value: object) -> bool:
+    return isinstance(value, Array) or (isinstance(value, tuple) and any(map(_holds_arrays, value)))
 
 
 class Plan:

@@ -1,13 +1,16 @@
 """How an op describes itself to the front ends."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 Tensor = Any
 """An array of whichever framework is calling."""
+AnyOptions = Any
+"""An instance of a primitive's own NamedTuple of options."""
+MOST_PLANS = 1024
 
 ITEM_SIZE = {
     **dict.fromkeys(("bool", "int8", "uint8"), 1),
@@ -43,8 +46,11 @@ class Framework(Protocol):
     array_types: tuple[type, ...]
     array_name: str
 
-    def call(self, name: str, inputs: Sequence[Tensor], options: Any) -> Sequence[Tensor]:
+    def call(self, name: str, inputs: Sequence[Tensor], options: AnyOptions) -> Sequence[Tensor]:
         """Run a primitive, visibly to every transform."""
+
+    def accept(self, name: str, x: Tensor) -> Tensor:
+        """A user's array, as the framework computes on it."""
 
     def dtype(self, x: Tensor) -> str: ...
 
@@ -57,11 +63,11 @@ class Framework(Protocol):
     def with_image_numbers(self, parts: Sequence[Tensor]) -> Tensor:
         """Join matrices of one type by rows, after a first column that holds each one's place in `parts`."""
 
-    def loop(self, function: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor]) -> Any:
+    def loop(self, function: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
         """Map `function` over the inputs' first axis, and stack each of its outputs."""
 
-    def scalars(self, values: tuple[float, ...], beside: Tensor) -> tuple[Tensor, ...]:
-        """0-d arrays whose values can change between calls without a recompile."""
+    def parameter(self, value: float | Tensor, beside: Tensor) -> Tensor:
+        """A margin or scale as an array, whose value can change between calls without a recompile."""
 
 
 class Call(NamedTuple):
@@ -69,8 +75,8 @@ class Call(NamedTuple):
 
     arrays: Sequence[Any]  # an Array for each input that was given
     inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]  # the kept ones
-    options: Any
+    outputs: dict[str, Tensor]  # the kept ones
+    options: AnyOptions
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,25 +97,34 @@ class Primitive:
     vjp: Callable[..., Sequence[Tensor]]
     # (xp, size, options, batched, *inputs) -> outputs, batch axis first; or None to ask for a loop.
     batch: Callable[..., Sequence[Tensor] | None] | None = None
-    several_outputs: bool = False
-    drops_last: Callable[[Any], bool] | None = None  # whether the rules never read the last input, or list of them
-    first_kept_output: int | None = None  # the rules get the outputs from this one on
+    returns: tuple[str, ...] = ("out",)  # the outputs' names; a call may lack the last ones; "name[]" is a list
+    kept_outputs: tuple[str, ...] = ()  # those that the rules read
+    drops_last: Callable[[AnyOptions], bool] | None = None  # whether the rules never read the last input, or list
     scalars: tuple[str, ...] = ()  # inputs that may be `on_host`
     verify: Callable[..., None] | None = None  # (options, arrays, *values): raises on a bad value
-    verified: tuple[int, ...] = ()  # the inputs whose values `verify` gets
+    verified: tuple[str, ...] = ()  # the inputs whose values `verify` gets
 
     def input_name(self, index: int) -> str:
         return self.inputs[min(index, len(self.inputs) - 1)].rstrip("?[]")
 
-    def kept(self, options: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Any, Any]:
+    @property
+    def several_outputs(self) -> bool:
+        return len(self.returns) > 1 or self.returns[0].endswith("[]")
+
+    def to_verify(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return [x for i, x in enumerate(inputs) if self.input_name(i) in self.verified]
+
+    def kept(
+        self, options: AnyOptions, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
         """The inputs that the derivative rules may read, with None for the others, and the outputs that they may."""
         if self.drops_last and self.drops_last(options):
             count = len(self.inputs) - 1
             inputs = (*inputs[:count], *(None,) * (len(inputs) - count))
-        return inputs, outputs[self.first_kept_output :] if self.first_kept_output else ()
+        return inputs, {name: x for name, x in zip(self.returns, outputs, strict=False) if name in self.kept_outputs}
 
     def batched(
-        self, xp: Framework, size: int, options: Any, batched: Sequence[bool], inputs: Sequence[Tensor]
+        self, xp: Framework, size: int, options: AnyOptions, batched: Sequence[bool], inputs: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         """The outputs under `vmap`, batch axis first. Errors speak of the shapes that the mapped function sees."""
         pairs = list(zip(inputs, batched, strict=True))
@@ -126,9 +141,14 @@ class Primitive:
 
         return xp.loop(one, [x for x, b in pairs if b])
 
-    def plan(self, *args: Any) -> Any:
+    @functools.lru_cache(MOST_PLANS)  # noqa: B019  (primitives live for good)
+    def plan(self, *args: Hashable) -> Any:
         """(machine, options, outputs, *inputs) -> Plan. Triton is first imported here."""
-        return _function(f"{self.family}.plan", self.name)(*args)
+        try:
+            make = _function(f"{self.family}.plan", self.name)
+        except ModuleNotFoundError as error:
+            raise RuntimeError(f"tricaffe needs Triton to run its kernels: {error}") from error
+        return make(*args)
 
     def cpu(self, *args: Any) -> None:
         """(options, outputs, *inputs): fills NumPy arrays."""

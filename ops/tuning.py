@@ -4,35 +4,60 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from .launch import Machine
+from .primitive import Primitive
 
+Entries = dict[str, dict[str, int]]
 PATH = Path(__file__).with_name("tuning.json")
-TABLE: dict[str, dict[str, dict[str, int]]] = json.loads(PATH.read_text())
+TABLE: dict[str, Entries] = json.loads(PATH.read_text())
 
-plan_cache: dict[Any, Any] = {}
-"""Where an executor keeps what it derives from the table."""
+_ITEM_SIZES = ("2", "4", "8")
+_LAYOUTS = ("nchw16", "nchw32", "nhwc16", "nhwc32", "float64")
+_OPERANDS = ("small", "large", "float32", "float64")  # the first two are 16-bit, by the number of rows
+VARIANTS = {
+    "power": (*_ITEM_SIZES, "general"),
+    **dict.fromkeys(("one_hot", "one_hot_backward", "margin"), _ITEM_SIZES),
+    **dict.fromkeys(("roi_gather", "roi_scatter", "roi_tiles"), _LAYOUTS),
+    "roi_rows": (*_LAYOUTS, "looping"),
+    **dict.fromkeys(("loss", "loss_statistics", "loss_logits", "loss_embeddings"), _OPERANDS),
+    "loss_centres": (*_OPERANDS, "copied"),
+}
+_overrides: Entries = {}
 
-_overrides: dict[str, dict[str, int]] = {}
+
+def _check(entries: Entries) -> None:
+    for key, fields in entries.items():
+        kernel, slash, variant = key.partition("/")
+        if kernel not in TABLE["default"] or (slash and variant not in VARIANTS.get(kernel, ())):
+            raise ValueError(f"the tuning table has no kernel or variant {key!r}")
+        if unknown := fields.keys() - TABLE["default"][kernel].keys():
+            raise ValueError(f"the tuning table has no {sorted(unknown)} for {key!r}")
 
 
-def settings(machine: Machine, kernel: str, variant: object = None) -> dict[str, int]:
+for _section in TABLE.values():
+    _check(_section)
+
+
+def settings(machine: Machine, kernel: str, variant: str | int | None = None) -> dict[str, int]:
     """The defaults, then the architecture's entries; in each, "kernel/variant" refines "kernel"."""
+    key = kernel if variant is None else f"{kernel}/{variant}"
+    _check({key: {}})
     found: dict[str, int] = {}
     for section in (TABLE["default"], TABLE.get(machine.arch, {}), _overrides):
-        found |= section.get(kernel, {}) | section.get(f"{kernel}/{variant}", {})
+        found |= section.get(kernel, {}) | section.get(key, {})
     return found
 
 
 @contextmanager
-def overridden(entries: dict[str, dict[str, int]]) -> Iterator[None]:
+def overridden(entries: Entries) -> Iterator[None]:
     """Try other entries, for the tuner and the tests."""
     global _overrides
+    _check(entries)
     before, _overrides = _overrides, _overrides | entries
-    plan_cache.clear()
+    Primitive.plan.cache_clear()
     try:
         yield
     finally:
         _overrides = before
-        plan_cache.clear()
+        Primitive.plan.cache_clear()

@@ -6,26 +6,29 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from tricaffe.ops import host
-from tricaffe.torch import _replay
+from tricaffe.ops import interpreter
+from tricaffe.ops.launch import Launch
 
 
 @contextmanager
 def poisoned():
-    """Every new tensor and host output starts as NaN, or as an absurd integer."""
-    empty, run = _replay._empty, host.run
+    """Every output and all scratch start as NaN, or as an absurd integer."""
 
-    def spoiled(*layout):
-        x = empty(*layout)
-        # Scratch comes as bytes, and 255 in each is NaN in every float type.
-        return x.fill_(float("nan") if x.is_floating_point() else 255 if x.dtype == torch.uint8 else 99)
+    def spoiled(make):
+        def empty(*arguments, **options):
+            x = make(*arguments, **options)
+            return x.fill_(float("nan") if x.is_floating_point() else 99) if x.dtype != torch.bool else x
 
-    def spoil_then_run(primitive, machine, options, outputs, *rest):
+        return empty
+
+    def spoil_then_run(primitive, machine, options, outputs, inputs):
         for x in outputs:
             x[...] = np.nan if "float" in x.dtype.name else 99
-        run(primitive, machine, options, outputs, *rest)
+        run(primitive, machine, options, outputs, inputs)
 
-    with patch.object(_replay, "_empty", spoiled), patch.object(host, "run", spoil_then_run):
+    run = interpreter.run_on_numpy
+    makers = {name: spoiled(getattr(torch, name)) for name in ("empty", "empty_like", "empty_strided")}
+    with patch.multiple(torch, **makers), patch.object(interpreter, "run_on_numpy", spoil_then_run):
         yield
 
 
@@ -33,34 +36,34 @@ def poisoned():
 def in_bounds():
     """In the interpreter, fail on an access outside the launch's arrays, and on a write outside `Launch.writes`.
 
-    Yields the names of the kernels that ran.
+    Yields the names of the kernels that ran, on a GPU too.
     """
-    from tricaffe.ops import interpreter
-    from tricaffe.ops.launch import Launch
+    ran, readable, writable, run = [], [], [], Launch.run
 
-    ran, readable, writable, bound = [], [], [], Launch.bound
-
-    def span(pointer):
-        low, high = np.lib.array_utils.byte_bounds(pointer.array)
-        return (low, high) if pointer.array.size else (0, 0)
+    def span(x):
+        reach = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+        return x.data_ptr(), x.data_ptr() + reach * x.element_size()
 
     def noting(launch, buffer):
         def note(array):
-            pointer = buffer(array)
-            if hasattr(pointer, "array"):
-                readable.append(span(pointer))
-                writable.extend([span(pointer)] if array.slot in {x.slot for x in launch.writes} else [])
-            return pointer
+            x = buffer(array)
+            if not array.on_host:
+                readable.append(span(x))
+                writable.extend([span(x)] if array.slot in {x.slot for x in launch.writes} else [])
+            return x
 
         ran.append(launch.kernel.__name__)
         readable.clear()
         writable.clear()
-        return bound(launch, note)
+        run(launch, note)
 
     def check(kind, addresses, mask, width):
         used, spans = addresses[mask], readable if kind == "load" else writable
-        if not np.any([(used >= low) & (used < high) for low, high in spans], 0).all():
+        if not used.size:
+            return
+        first, last = used.min(), used.max()
+        if not any(low <= first and last < high for low, high in spans):
             raise IndexError(f"{ran[-1]}: {kind} out of bounds")
 
-    with patch.object(Launch, "bound", noting), interpreter.watching(check):
+    with patch.object(Launch, "run", noting), interpreter.watching(check):
         yield ran

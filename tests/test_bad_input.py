@@ -51,6 +51,8 @@ WRONG = [
     ("roi_align(maps[:, :, :0], rois, 2)", ValueError, "the height of input must be from 1"),
     ("roi_align(maps, rois, 0)", ValueError, "output_size must be from 1 to 4096, got 0"),
     ("roi_align(maps, rois, (1, 2, 3))", TypeError, r"output_size must be an integer or \(height, width\)"),
+    ("roi_align(maps, rois, (2, True))", TypeError, "output_size must be an integer, got bool"),
+    ("roi_align(maps, rois, 2, aligned=1)", TypeError, "aligned must be a bool, got 1"),
     ("roi_align(maps, rois, 2, 0.0)", ValueError, "spatial_scale must be from"),
     ("roi_align(maps, rois, 2, 1.0, 10**6)", ValueError, "sampling_ratio must be from 0 to 256"),
     ("roi_align(maps, rois, 2, 1.0, 0, 'avg')", TypeError, "aligned must be a bool, got 'avg'"),
@@ -81,9 +83,9 @@ def _run(call, api, arrays):
 
 
 @pytest.mark.parametrize(("call", "error", "message"), WRONG)
-def test_wrong_arguments_in_pytorch(device, call, error, message):
+def test_wrong_arguments_in_pytorch(kernels, call, error, message):
     with pytest.raises(error, match=message):
-        _run(call, tc, {name: x.to(device) for name, x in ARRAYS.items()})
+        _run(call, tc, {name: x.to(kernels) for name, x in ARRAYS.items()})
 
 
 @pytest.mark.parametrize(("call", "error", "message"), WRONG)
@@ -122,3 +124,21 @@ def test_bad_values_in_jax(call, message, monkeypatch):
             _run(call, NchwJax(), arrays)
         with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
             jax.block_until_ready(jax.jit(lambda arrays: _run(call, NchwJax(), arrays))(arrays))
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_numpy_integers_past_32_bits_do_not_wrap_in_jax(dtype):
+    with jax_on("cpu", x64=False):
+        api, wide = NchwJax(), numpy.array([2**32, 0], dtype)
+        x, maps, rois = (ARRAYS[name].numpy() for name in ("x", "maps", "rois"))
+        for out in (
+            api.angular_margin(x, wide + 1),
+            api.cosin_add_m(x, wide + 1),
+            api.margin_cross_entropy(x, x, wide + 1, reduction="none"),
+            api.multiscale_roi_align([maps], rois.repeat(2, 0), 1, [1.0], levels=wide),
+        ):
+            assert numpy.isnan(out).reshape(2, -1).all(1).tolist() == [True, False]
+        with pytest.raises(ValueError, match=r"x must fit in u?int32 without jax_enable_x64, got 4294967296"):
+            api.tile(wide, 2, 0)
+        with pytest.raises(ValueError, match="boxes must fit"):
+            api.roi_align(maps, wide[:1].repeat(5)[None], 1)

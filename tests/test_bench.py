@@ -91,7 +91,7 @@ def test_streaming_kernels_move_no_more_than_the_floor(tmp_path):
 def test_the_overhead_table_covers_every_op(monkeypatch):
     monkeypatch.setattr(overhead, "ROUNDS", 1)
     rows = list(overhead.rows())
-    assert [row["op"] for row in rows] == [case.op for case in cases.suite("quick")]
+    assert [row["op"] for row in rows[1:]] == [case.op for case in cases.suite("quick")]
     assert all(value > 0 for row in rows for name, value in row.items() if name != "op")
 
 

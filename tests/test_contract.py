@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tricaffe.torch as tc
-from tricaffe.ops import host, launch, tuning
+from tricaffe.ops import interpreter, launch, tuning
 from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.ops.roi_align import spec as roi_spec
 from tricaffe.torch import _executor
@@ -24,20 +24,15 @@ KNOWN = [json.loads(line) for line in Path(__file__).with_name("original_layers.
 
 @every_case
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-def test_matches_the_reference(front, case, dtype):
+def test_matches_the_reference(request, front, case, dtype, guarded):
     # Rounded operands move a logit by scale · epsilon, so the loss is judged apart, against PyTorch's own error.
     rounded_products = "loss" in case.name and dtype.itemsize == 2
     out, *_ = front.check(
         case.call, case.inputs(dtype), case.leaves, 4 * TOLERANCE[dtype] if rounded_products else None
     )
     assert out.dtype == (torch.float32 if rounded_products else dtype)
-
-
-@every_case
-def test_runs_its_kernels(kernels, case, guarded):
-    tuning.plan_cache.clear()
-    Torch(kernels).run(case.call, case.inputs(torch.float32), case.leaves)
-    assert len([x for call in tuning.plan_cache.values() for x in call.replay.compiled] if HAS_GPU else guarded) >= 2
+    if isinstance(front, Torch) or not HAS_GPU:  # on a GPU, XLA launches JAX's kernels
+        assert (len(guarded) >= 2) == ("kernels" in request.node.name)
 
 
 def _reversed_axes(x):
@@ -148,7 +143,7 @@ def test_output_rows_far_apart(kernels):
     wanted = tc.roi_align(x, rois[:1], (3, 2), 0.5, 2)
     out, options = _spread_out(torch.zeros_like(wanted), 2), roi_spec.box_options((3, 2), 0.5, 2, False)
     inputs = rois[:1].numpy(), None, None, x.numpy()
-    host.run(PRIMITIVES["roi_align"], launch.Machine("interpreter"), options, [out.numpy()], inputs)
+    interpreter.run_on_numpy(PRIMITIVES["roi_align"], launch.Machine("interpreter"), options, [out.numpy()], inputs)
     assert torch.equal(out, wanted)
 
 

@@ -149,6 +149,17 @@ def test_compiled_with_cuda_graphs(name):
             assert_close(actual, wanted)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["angular_margin", "margin_cross_entropy"])
+def test_cuda_graphs_follow_a_margin_on_the_host(op):
+    x, labels, margin = torch.rand(8, 8, device="cuda"), torch.arange(8, device="cuda"), torch.tensor(0.0)
+    inputs = [x] * (1 + ("entropy" in op)) + [labels]
+    compiled = torch.compile(getattr(tc, op), mode="reduce-overhead", fullgraph=True)
+    for step in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_close(compiled(*inputs, margin.fill_(step / 8)), getattr(tc, op)(*inputs, step / 8))
+
+
 def test_a_nan_margin_reaches_every_centre():
     inputs = [torch.randn(2, 16), torch.randn(9, 16), torch.tensor([float("nan"), 0.5]), torch.tensor([0, 1])]
     results = differentiate(

@@ -166,3 +166,18 @@ def test_a_jax_without_buffer_callbacks(monkeypatch):
         lowered = jax.jit(_step(case)).lower(*inputs)
         assert "buffer" not in lowered.as_text()
         _same(lowered.compile()(*inputs), wanted)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "names"),
+    [
+        (True, ["default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32", "BF16_BF16_F32", "F16_F16_F16"]),
+        (True, ["BF16_BF16_BF16", "F16_F16_F32", "ANY_F8_ANY_F8_F32", "ANY_F8_ANY_F8_ANY_FAST_ACCUM"]),
+        (False, [None, "highest", "float32", "F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3", "BF16_BF16_F32_X3"]),
+    ],
+)
+def test_every_name_of_a_matmul_precision_counts(allowed, names):
+    case = BY_NAME["loss"]
+    for name in names:
+        with jax.default_matmul_precision(name):
+            assert f"tf32={allowed}" in str(jax.make_jaxpr(lambda *x: case.call(API, *x))(*map(to_jax, case.inputs())))

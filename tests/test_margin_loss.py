@@ -14,7 +14,7 @@ from tricaffe.ops import tuning
 from tricaffe.ops.margin_loss import cpu
 
 from .cases import uniform
-from .frontends import Torch, assert_close, differentiate, expected
+from .frontends import TOLERANCE, Torch, assert_close, differentiate, expected
 
 pytestmark = pytest.mark.usefixtures("guarded")
 
@@ -179,6 +179,18 @@ def test_float16_products_survive_any_upstream_scale(device, upstream):
         Torch(device).run(call, inputs, 2, grad)[1:], expected(call, inputs, 2, grad)[1:], strict=True
     ):
         assert_close(actual / upstream, wanted / upstream, 2e-2)
+
+
+@pytest.mark.parametrize("bad", [float("inf"), float("nan")])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_non_finite_upstream_gradient_spoils_one_embedding_alone(device, bad, dtype):
+    def call(api, *inputs):
+        return api.margin_cross_entropy(*inputs, scale=4.0, reduction="none")
+
+    inputs = _inputs(3, dtype=dtype)
+    _, by_embeddings, by_weight = Torch(device).run(call, inputs, 2, torch.tensor([bad, 1, 2]))
+    assert not by_embeddings[0].isfinite().any() and not by_weight.isfinite().all()
+    assert_close(by_embeddings[1:], expected(call, inputs, 2, torch.tensor([0.0, 1, 2]))[1][1:], 4 * TOLERANCE[dtype])
 
 
 def test_no_margin_is_scaled_cross_entropy(device):

@@ -1,5 +1,7 @@
 """The package as a user gets it: built, installed outside the checkout, and beside only some of its dependencies."""
 
+import ast
+import graphlib
 import os
 import shutil
 import subprocess
@@ -131,6 +133,28 @@ def test_the_wheel_holds_every_module_and_nothing_else(wheel):
     with ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert names == modules | {"tricaffe/py.typed", "tricaffe/ops/tuning.json"}
+
+
+def test_only_the_jax_extra_names_triton(wheel):
+    """PyTorch's ROCm and XPU builds bring their own, which pip would overwrite."""
+    with ZipFile(wheel) as archive:
+        (metadata,) = (archive.read(name).decode() for name in archive.namelist() if name.endswith("/METADATA"))
+    (line,) = (line for line in metadata.splitlines() if line.startswith("Requires-Dist: triton"))
+    assert 'extra == "jax"' in line
+
+
+def test_no_two_modules_import_each_other():
+    graph = {}
+    for folder, package in (FOLDERS | {"bench": "bench"}).items():
+        for path in (ROOT / folder).rglob("*.py"):
+            parts = [*package.split("/"), *path.relative_to(ROOT / folder).with_suffix("").parts]
+            found = graph[".".join(parts)] = set()
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom):
+                    base = ".".join([*(parts[: -node.level] if node.level else []), *filter(None, [node.module])])
+                    found |= {base, *(f"{base}.{alias.name}" for alias in node.names)}
+    assert "tricaffe.ops.primitive" in graph["tricaffe.ops.launch"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
 
 
 @pytest.mark.parametrize("origin", ["from_wheel", "from_git"])

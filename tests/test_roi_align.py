@@ -76,7 +76,7 @@ def test_both_backward_kernels(kernels, backward_kernel, case, dtype, guarded):
     inputs = case.inputs(dtype)
     inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last) if dtype == torch.bfloat16 else inputs[0]
     Torch(kernels).check(case.call, inputs, case.data)
-    assert not guarded or f"roi_{backward_kernel}_kernel" in guarded
+    assert f"roi_{backward_kernel}_kernel" in guarded
 
 
 @fewer
@@ -322,7 +322,8 @@ def test_jax_takes_nhwc_without_a_transpose(device, repeatable, guarded):
         results = [to_torch(t).permute(0, 3, 1, 2) for t in both(*inputs)]
     for actual, wanted in zip(results, _torchvision(x.double(), BOXES, (3, 2), 0.5, 2), strict=True):
         assert_close(actual, wanted)
-    assert not (guarded and repeatable) or "roi_tiles_kernel" in guarded
+    if guarded:  # only the interpreter tells which kernels JAX runs
+        assert ("roi_tiles_kernel" in guarded) == repeatable
 
 
 def test_the_numpy_path_in_many_blocks(monkeypatch):

@@ -38,6 +38,18 @@ def test_power_at_zero_negative_and_extreme_bases(front, power):
     torch.testing.assert_close(grad, (power * wide ** (power - 1)).float(), rtol=2e-6, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("power", [2**24 + 1, 2**24 + 2, -(2**24) - 1, 3 + 1e-9])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_negative_base_sees_the_unrounded_exponent(front, power, dtype):
+    x = torch.tensor([-1.0, 1.0], dtype=torch.float64)
+    results = front.run(lambda api, x: api.power(x, power), [x.to(dtype)], grad=torch.ones(2))
+    torch.testing.assert_close(results, [(x**power).to(dtype), (power * x ** (power - 1)).to(dtype)], equal_nan=True)
+
+
+def test_a_shift_of_minus_zero_is_zero():
+    assert tc.power(torch.tensor([-0.0]), -1.0, 1.25, -0.0).item() == INF
+
+
 @pytest.mark.parametrize("power", [11, 12, -11, 0.37])
 def test_16_bit_power_of_any_sign(device, power):
     x = torch.tensor([0.0, -2.0, -0.75, 1.5, 3.0, INF, NAN]).bfloat16()

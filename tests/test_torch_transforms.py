@@ -58,7 +58,7 @@ def _hessian_product(function, leaves):
     return torch.autograd.grad(along, leaves, materialize_grads=True)
 
 
-class _Recorder(TorchDispatchMode):
+class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -71,7 +71,7 @@ class _Recorder(TorchDispatchMode):
 
 @every_case
 def test_opcheck(case):
-    with _Recorder() as recorder:
+    with Recorder() as recorder:
         differentiate(tc, case.call, case.inputs(torch.float32, DEVICE), case.leaves)
     calls = dict(reversed(recorder.calls))
     assert len(calls) == 2
@@ -224,7 +224,7 @@ def test_export_save_and_load(case):
 @smooth_cases
 def test_autocast_changes_and_copies_nothing(case):
     inputs = case.inputs(torch.bfloat16, DEVICE)
-    with torch.autocast(DEVICE, torch.bfloat16), _Recorder() as recorder:
+    with torch.autocast(DEVICE, torch.bfloat16), Recorder() as recorder:
         out = case.call(tc, *inputs)
     assert torch.equal(out, case.call(tc, *inputs))
     assert any(x is inputs[0] for x in torch.utils._pytree.tree_leaves(recorder.calls[0][1]))
@@ -271,3 +271,10 @@ def test_vmap_over_nothing(case):
     first, *others = case.inputs(device=DEVICE)
     out = func.vmap(lambda x: case.call(tc, x, *others))(first.new_empty(0, *first.shape))
     assert out.shape == (0, *case.call(tc, first, *others).shape)
+
+
+def test_the_custom_op_keeps_tangents():
+    x = torch.rand(4).double()
+    with torch.autograd.forward_ad.dual_level(), torch.no_grad():
+        out = torch.ops.tricaffe.power(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)), 3.0, 1.0, 0.0)
+        assert_close(torch.autograd.forward_ad.unpack_dual(out).tangent, 3 * x**2)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tricaffe.ops import host
-from tricaffe.ops.launch import Machine, contiguous, size
-from tricaffe.ops.primitive import Array, Primitive
+from tricaffe.ops.launch import Machine, contiguous, interpreting, size
+from tricaffe.ops.primitive import AnyOptions, Array, Primitive
 
 
 def spread(present: Sequence[bool], values: Sequence[Any]) -> list[Any]:
@@ -32,12 +32,21 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _host_job(primitive: Primitive, args: Sequence[Any], options: Any, present: Sequence[bool], tf32: bool) -> Any:
+def _host_job(
+    primitive: Primitive, args: Sequence[Any], options: AnyOptions, present: Sequence[bool], tf32: bool
+) -> Any:
     """The outputs' types, and a function that fills them from the inputs."""
 
     def fill(outputs: Sequence[Any], values: Sequence[Any]) -> None:
         results, inputs = [*map(np.asarray, outputs)], spread(present, [*map(np.asarray, values)])
-        host.run(primitive, Machine("interpreter", 2, allow_tf32=tf32), options, results, inputs, _cores())
+        if not any(x.size for x in results):
+            return
+        if interpreting():
+            from tricaffe.ops.interpreter import run_on_numpy
+
+            run_on_numpy(primitive, Machine("interpreter", 2, allow_tf32=tf32), options, results, inputs)
+        else:
+            host.run(primitive, options, results, inputs, _cores())
 
     outputs = primitive.outputs(options, *_describe(spread(present, args)))
     return [jax.ShapeDtypeStruct(x.shape, np.dtype(x.dtype)) for x in outputs], fill
@@ -75,8 +84,8 @@ def gpu_machine(tf32: bool) -> Machine:
     return Machine(arch, gpu.core_count, allow_tf32=tf32)
 
 
-def run_on_gpu(primitive: Primitive, *args: jax.Array, options: Any, present: Sequence[bool], tf32: bool) -> Any:
-    if host.interpreting():
+def run_on_gpu(primitive: Primitive, *args: jax.Array, options: AnyOptions, present: Sequence[bool], tf32: bool) -> Any:
+    if interpreting():
         return run_on_copies(primitive, *args, options=options, present=present, tf32=tf32)
     from ._triton import triton_call
 
@@ -85,9 +94,11 @@ def run_on_gpu(primitive: Primitive, *args: jax.Array, options: Any, present: Se
     outputs = _describe(primitive.outputs(options, *inputs), len(inputs))
     if any(size(x) for x in outputs):
         machine = gpu_machine(tf32)
-        plan = primitive.plan(machine, options, outputs, *inputs)
+        plan = primitive.plan(machine, options, tuple(outputs), *inputs)
         buffers |= {x.slot: jnp.zeros(x.shape, x.dtype) for x in plan.zeroed}
         whole = {x.slot: x for x in (*outputs, *plan.scratch)}  # a launch may see a buffer through another shape
         for launch in plan.launches:
             buffers |= triton_call(launch, machine, buffers, [whole[x.slot] for x in launch.writes])
+            # Otherwise XLA may start later launches first, and for that it copies the scratch that they overwrite.
+            buffers = jax.lax.optimization_barrier(buffers)
     return [buffers[x.slot] if size(x) else jnp.zeros(x.shape, x.dtype) for x in outputs]

@@ -1,6 +1,7 @@
 """JAX as `ops` sees it: each primitive becomes a JAX primitive, with its rules."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
 from tricaffe.ops.checks import value_checks_on
-from tricaffe.ops.primitive import Array, Call, Primitive
+from tricaffe.ops.primitive import AnyOptions, Array, Call, Primitive, Tensor
 from tricaffe.ops.registry import PRIMITIVES
 
 from . import _executor
@@ -23,7 +24,7 @@ class _Jax:
     array_types: tuple[type, ...] = (jax.Array, numpy.ndarray, numpy.generic)
     array_name = "JAX or NumPy array"
 
-    def call(self, name: str, inputs: Sequence[Any], options: Any) -> Sequence[jax.Array]:
+    def call(self, name: str, inputs: Sequence[Tensor], options: AnyOptions) -> Sequence[jax.Array]:
         op = _OPS[name]
         present = tuple(x is not None for x in inputs)
         args = _equally_varying([_whole(jnp.asarray(x)) for x in inputs if x is not None])
@@ -32,36 +33,48 @@ class _Jax:
             _verify(op.primitive, options, _executor.spread(present, args))
         return op.jax.bind(*args, **params) if op.primitive.jvp else op.reverse_only(args, params)
 
-    def dtype(self, x: Any) -> str:
+    def accept(self, name: str, x: Tensor) -> Any:
+        """Without x64, JAX would keep the low 32 bits of a NumPy integer. A label or level stays out of range."""
+        if isinstance(x, jax.Array) or x.dtype.kind not in "iu" or x.dtype == jax.dtypes.canonicalize_dtype(x.dtype):
+            return x
+        limits = numpy.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
+        clipped = numpy.clip(x, limits.min, limits.max)
+        if name not in ("labels", "levels") and (clipped != x).any():
+            raise ValueError(f"{name} must fit in {limits.dtype} without jax_enable_x64, got {x[clipped != x][0]}")
+        return clipped.astype(limits.dtype)
+
+    def dtype(self, x: Tensor) -> str:
         return str(x.dtype.name)
 
-    def cast(self, x: Any, dtype: str) -> jax.Array:
+    def cast(self, x: Tensor, dtype: str) -> jax.Array:
         return jnp.asarray(x, jax.dtypes.canonicalize_dtype(dtype))
 
-    def arange(self, n: int, beside: Any) -> jax.Array:
+    def arange(self, n: int, beside: Tensor) -> jax.Array:
         return jnp.arange(n)
 
-    def zeros(self, shape: tuple[int, ...], dtype: str, beside: Any) -> jax.Array:
+    def zeros(self, shape: tuple[int, ...], dtype: str, beside: Tensor) -> jax.Array:
         return jnp.zeros(shape, dtype)
 
     def with_image_numbers(self, parts: Sequence[Any]) -> jax.Array:
         return jnp.concatenate([jnp.pad(x, ((0, 0), (1, 0)), constant_values=image) for image, x in enumerate(parts)])
 
-    def loop(self, function: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Any]) -> Any:
+    def loop(self, function: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Tensor]) -> Any:
         return jax.lax.map(function, inputs)
 
-    def scalars(self, values: tuple[float, ...], beside: Any) -> tuple[jax.Array, ...]:
-        return tuple(self.cast(value, "float64") for value in values)
+    def parameter(self, value: Any, beside: Tensor) -> jax.Array:
+        return self.cast(value, "float64") if isinstance(value, float) else value
 
 
 XP = _Jax()
 
 
 def _allows_tf32() -> bool:
-    return jax.config.jax_default_matmul_precision in ("tensorfloat32", "high", "bfloat16", "fastest")  # type: ignore[attr-defined]
+    """Whether the user asked for matrix products that are no more exact than TF32's, by any of JAX's names."""
+    name = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return bool(name and re.fullmatch(r"default|fastest|high|bfloat16|tensorfloat32|(ANY_F8|B?F16|TF32)_[^X]*", name))
 
 
-def _whole(x: Any) -> jax.Array:
+def _whole(x: Tensor) -> jax.Array:
     """A kernel needs all of an array. Gathering it here lets the gradient return to its explicit sharding."""
     sharding = jax.typeof(x).sharding
     if not any(sharding.spec):
@@ -83,13 +96,13 @@ def _equally_varying(args: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def _describe(x: Any) -> Array | None:
+def _describe(x: Tensor) -> Array | None:
     aval = x.aval if ad.is_undefined_primal(x) else x
     return None if x is None else Array(aval.shape, aval.dtype.name)
 
 
-def _verify(primitive: Primitive, options: Any, inputs: Sequence[Any]) -> None:
-    arrays, values = [_describe(x) for x in inputs], [inputs[i] for i in primitive.verified]
+def _verify(primitive: Primitive, options: AnyOptions, inputs: Sequence[Tensor]) -> None:
+    arrays, values = [_describe(x) for x in inputs], primitive.to_verify(inputs)
     primitive.outputs(options, *arrays)
 
     def verify(*values: Any) -> None:
@@ -130,7 +143,7 @@ class _Op:
         platforms = ", ".join(context.module_context.platforms)
         raise NotImplementedError(f"tricaffe runs on CPUs and GPUs, got the platform {platforms}")
 
-    def _shapes(self, *avals: Any, options: Any, present: tuple[bool, ...], tf32: bool) -> list[Any]:
+    def _shapes(self, *avals: Any, options: AnyOptions, present: tuple[bool, ...], tf32: bool) -> list[Any]:
         outputs = self.primitive.outputs(options, *map(_describe, _executor.spread(present, avals)))
         mesh = avals[0].sharding.mesh
         return [
@@ -143,13 +156,13 @@ class _Op:
             for x in outputs
         ]
 
-    def _call(self, args: Sequence[Any], outputs: Sequence[Any], params: dict[str, Any]) -> Call:
+    def _call(self, args: Sequence[Tensor], outputs: Sequence[Any], params: dict[str, Any]) -> Call:
         inputs = _executor.spread(params["present"], args)
         known = [None if ad.is_undefined_primal(x) else x for x in inputs]
         kept = self.primitive.kept(params["options"], known, outputs)
         return Call([_describe(x) for x in inputs], *kept, params["options"])
 
-    def _jvp(self, args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    def _jvp(self, args: Sequence[Tensor], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         if self.primitive.jvp is None:
             raise NotImplementedError(f"{self.primitive.name} has no forward mode and no second derivative")
         outputs = self.jax.bind(*args, **params)
@@ -160,7 +173,7 @@ class _Op:
             for x, y in zip(results, outputs, strict=False)
         ]
 
-    def _vjp(self, call: Call, needs: Sequence[bool], grads: Sequence[Any], present: Sequence[bool]) -> list[Any]:
+    def _vjp(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
         grads = _dense(grads)
         if all(grad is None for grad in grads):
             return [None] * len(needs)
@@ -172,12 +185,12 @@ class _Op:
             if array is not None
         ]
 
-    def _transpose(self, grads: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
+    def _transpose(self, grads: Sequence[Tensor], *args: Any, **params: Any) -> list[Any]:
         """Tangents only ever enter an input that the primitive is linear in, where its gradient is the transpose."""
         needs = [ad.is_undefined_primal(x) for x in args]
         return self._vjp(self._call(args, (), params), needs, grads, params["present"])
 
-    def _batch(self, args: Sequence[Any], axes: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    def _batch(self, args: Sequence[Tensor], axes: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(args, axes, strict=True)]
         size = next(x.shape[0] for x, axis in zip(moved, axes, strict=True) if axis is not None)
         batched = [axis is not None for axis in _executor.spread(params["present"], axes)]
@@ -185,14 +198,14 @@ class _Op:
         outputs = self.primitive.batched(XP, size, params["options"], batched, inputs)
         return outputs, [0] * len(outputs)
 
-    def reverse_only(self, args: Sequence[Any], params: dict[str, Any]) -> Sequence[jax.Array]:
+    def reverse_only(self, args: Sequence[Tensor], params: dict[str, Any]) -> Sequence[jax.Array]:
         def forward(*primals: Any) -> tuple[Any, Any]:
             values = [x.value for x in primals]
             outputs = self.jax.bind(*values, **params)
             # The flags travel as the shape of a pytree, since a residual's leaves are traced.
             return outputs, (values, outputs, [() if x.perturbed else None for x in primals])
 
-        def backward(residuals: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
+        def backward(residuals: Any, grads: Sequence[Tensor]) -> tuple[Any, ...]:
             values, outputs, flags = residuals
             needs = [flag is not None for flag in flags]
             return tuple(self._vjp(self._call(values, outputs, params), needs, grads, params["present"]))

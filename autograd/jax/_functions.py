@@ -66,7 +66,7 @@ def angular_margin(
     Either margin may be a 0-d or per-row array, which gets a gradient. A negative label leaves its row without one.
     """
     options = margin_spec.options(fallback, straight_through)
-    return margin_spec.angular_margin(XP, cosine, labels, margin, cos_margin, scale, options)
+    return margin_spec.angular_margin(XP, cosine, labels, margin_spec.Values(margin, cos_margin, scale), options)
 
 
 def margin_cross_entropy(
@@ -88,7 +88,8 @@ def margin_cross_entropy(
     `embeddings` is [B, D] and `weight` is [classes · sub_centers, D]. Rows with a negative label are ignored.
     """
     options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction)
-    losses, _ = loss_spec.row_losses(XP, embeddings, weight, labels, (margin, cos_margin, scale), options)
+    values = margin_spec.Values(margin, cos_margin, scale)
+    losses = loss_spec.forward(XP, embeddings, weight, labels, values, options).losses
     return losses if reduction == "none" else losses.sum()
 
 
@@ -166,8 +167,10 @@ def multiscale_roi_align(
     deterministic: bool = False,
 ) -> jax.Array:
     """`roi_align` over a feature pyramid, in one launch. A box's area picks its map, unless `levels` does."""
-    sampling = sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
-    options = roi_spec.pyramid_options(scales, canonical_scale, canonical_level, output_size, *sampling)
+    options = roi_spec.box_options(
+        output_size, 1.0, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
+    )
+    options = roi_spec.over_pyramid(options, scales, canonical_scale, canonical_level)
     return _pool(roi_spec.map_list(features), boxes, levels, options, layout, deterministic)
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from tricaffe.ops import checks
-from tricaffe.ops.margin.spec import verify_labels
+from tricaffe.ops.margin.spec import Values, verify_labels
 from tricaffe.ops.margin_loss import shards, spec
 
 from ._framework import XP, _equally_varying
@@ -46,7 +46,8 @@ def sharded_margin_cross_entropy(
     `num_classes` on are padding: they are never read, and their gradient is zero.
     """
     options = spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction)
-    values = shards.checked_values(XP, embeddings, weight, labels, (margin, cos_margin, scale), options)
+    inputs = shards.checked(XP, embeddings, weight, labels, Values(margin, cos_margin, scale), options)
+    labels = inputs.labels
     devices, size = _device_count(axis_name), np.shape(weight)[0] // options.sub_centers
     split = shards.Split(devices * size if num_classes is None else checks.integer("num_classes", num_classes), size)
     checks.within("num_classes", split.classes, 1, devices * size)
@@ -63,7 +64,7 @@ def sharded_margin_cross_entropy(
             gather(embeddings),
             jnp.asarray(weight),
             shards.local_labels(XP, gather(own_labels), split, shard),
-            *(gather(x) if x.ndim else jnp.asarray(x) for x in values),
+            *(gather(x) if x.ndim else jnp.asarray(x) for x in inputs.values),
         ]
     )
 

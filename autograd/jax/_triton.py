@@ -1,8 +1,8 @@
 """One launch, through jax-triton.
 
 jax-triton takes no tuples of arrays, narrows floats, and forgets that an integer is a multiple of 16, which makes
-loads scalar. So it gets an entry point that takes arrays only, and hands the kernel everything else as constants.
-Shapes are static in JAX anyway.
+loads scalar. So it gets an entry point that takes only arrays and `Varying` integers, and hands the kernel everything
+else as constants. Shapes are static in JAX anyway.
 """
 
 import linecache
@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tricaffe.ops.launch import Launch, Machine
+from tricaffe.ops.launch import Launch, Machine, Varying
 from tricaffe.ops.primitive import Array
 
 
@@ -37,13 +37,20 @@ _OLD_INTERFACE = jax_triton.__version_info__ < (0, 4)
 _entry_points: dict[Any, Any] = {}
 
 
-def _entry_point(launch: Launch, parameters: Sequence[str]) -> Any:
-    """A kernel of these parameters that calls the launch's. `buffer3` is the buffer in slot 3."""
+def _entry_point(launch: Launch, inputs: Sequence[str], outputs: Sequence[str]) -> tuple[Any, list[int]]:
+    """A kernel that calls the launch's, and the integers that it takes between its inputs and its outputs.
+
+    `buffer3` is the buffer in slot 3.
+    """
+    numbers: list[int] = []
     scope: dict[str, Any] = {"__name__": "tricaffe", "kernel": launch.kernel}
 
     def source(value: Any, whole: bool = False) -> str:
         if isinstance(value, Array):
             return f"buffer{value.slot}"
+        if isinstance(value, Varying):
+            numbers.append(int(value))
+            return f"number{len(numbers) - 1}"
         if isinstance(value, tuple) and not whole:  # Triton can pass on the items of a tuple that it built itself
             items = "".join(f"{source(item)}, " for item in value)
             if type(value) is tuple:
@@ -55,6 +62,7 @@ def _entry_point(launch: Launch, parameters: Sequence[str]) -> Any:
 
     name = launch.kernel.__name__
     arguments = [source(launch.arguments[p.name], whole=p.is_constexpr) for p in launch.kernel.params]
+    parameters = [*inputs, *(f"number{i}" for i in range(len(numbers))), *outputs]
     text = f"def {name}({', '.join(parameters)}):\n    kernel({', '.join(arguments)})\n"
     key = text, repr(scope)
     if key not in _entry_points:
@@ -62,7 +70,7 @@ def _entry_point(launch: Launch, parameters: Sequence[str]) -> Any:
         linecache.cache[path] = len(text), None, text.splitlines(keepends=True), path  # Triton reads the source
         exec(compile(text, path, "exec"), scope)
         _entry_points[key] = triton.jit(scope[name])
-    return _entry_points[key]
+    return _entry_points[key], numbers
 
 
 def triton_call(launch: Launch, machine: Machine, buffers: dict[int, Any], writes: Sequence[Array]) -> dict[int, Any]:
@@ -71,12 +79,12 @@ def triton_call(launch: Launch, machine: Machine, buffers: dict[int, Any], write
     launch.bound(lambda array: used.setdefault(array.slot))
     read = [slot for slot in used if slot in buffers]
     aliases = {read.index(x.slot): i for i, x in enumerate(writes) if x.slot in buffers}
-    parameters = [f"buffer{slot}" for slot in read]
-    for x in writes:
-        if x.slot not in buffers:
-            parameters.append(f"buffer{x.slot}")
-        elif _OLD_INTERFACE:
-            parameters.append(f"alias{x.slot}")
+    outputs = [
+        f"alias{x.slot}" if x.slot in buffers else f"buffer{x.slot}"
+        for x in writes
+        if _OLD_INTERFACE or x.slot not in buffers
+    ]
+    kernel, numbers = _entry_point(launch, [f"buffer{slot}" for slot in read], outputs)
     options: dict[str, Any] = launch.options() if _OLD_INTERFACE else {"backend_options": launch.options()}
     options["out_shape" if _OLD_INTERFACE else "out_type"] = [
         jax.ShapeDtypeStruct(x.shape, np.dtype(x.dtype)) for x in writes
@@ -85,7 +93,8 @@ def triton_call(launch: Launch, machine: Machine, buffers: dict[int, Any], write
         warnings.filterwarnings("ignore", "input_output_aliases is deprecated", DeprecationWarning)
         results = jax_triton.triton_call(
             *[buffers[slot] for slot in read],
-            kernel=_entry_point(launch, parameters),
+            *numbers,
+            kernel=kernel,
             name=launch.kernel.__name__,
             grid=(launch.programs,),
             input_output_aliases=aliases,

@@ -1,34 +1,24 @@
 """Run a primitive on real tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from importlib import import_module
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C import _get_deterministic_algorithms, _get_fp32_precision_getter
 
 from tricaffe.ops import host
 from tricaffe.ops.checks import value_checks_on
-from tricaffe.ops.launch import Machine, Plan, contiguous
-from tricaffe.ops.primitive import Array, Output, Primitive
-from tricaffe.ops.tuning import plan_cache
+from tricaffe.ops.launch import Machine, Plan, float_parts, interpreting
+from tricaffe.ops.primitive import AnyOptions, Array, Output, Primitive
 
-from ._framework import DTYPES, describe, guards
-from ._replay import Replay
-
-MOST_PLANS = 4096
-Inputs = Sequence[Tensor | None]
-
-
-def describe_all(inputs: Inputs, device: torch.device) -> list[Any]:
-    return [None if x is None else describe(x, slot, x.device != device) for slot, x in enumerate(inputs)]
+from ._framework import DTYPES, Inputs, describe
 
 
 def common_device(primitive: Primitive, inputs: Inputs) -> torch.device:
     """As in PyTorch's own ops, a 0-d CPU tensor goes with any device."""
     named = [(primitive.input_name(i), x) for i, x in enumerate(inputs) if x is not None]
-    placed = [(name, x) for name, x in named if not (x.is_cpu and x.ndim == 0 and name in primitive.scalars)]
+    placed = [(name, x) for name, x in named if not (name in primitive.scalars and x.is_cpu and x.ndim == 0)]
     first, device = placed[0][0], placed[0][1].device
     for name, x in placed:
         if x.device != device:
@@ -36,29 +26,25 @@ def common_device(primitive: Primitive, inputs: Inputs) -> torch.device:
     return device
 
 
-def allocate(output: Output, inputs: Sequence[Any], device: torch.device) -> Tensor:
-    if output.like is not None:
-        return torch.empty_like(inputs[output.like], dtype=DTYPES[output.dtype], device=device)
+def _describe_all(tensors: Inputs, device: torch.device) -> list[Array | None]:
+    return [None if x is None else describe(x, slot, x.device != device) for slot, x in enumerate(tensors)]
+
+
+def _allocate(output: Output, inputs: Inputs, device: torch.device) -> Tensor:
+    if output.like is not None and (model := inputs[output.like]) is not None:
+        return torch.empty_like(model, dtype=DTYPES[output.dtype], device=device)
     layout = torch.channels_last if output.channels_last else torch.contiguous_format
     return torch.empty(output.shape, dtype=DTYPES[output.dtype], device=device, memory_format=layout)
 
 
-def _strides(output: Output, inputs: Sequence[Any]) -> tuple[int, ...]:
-    """Those that `allocate` gives."""
-    if output.channels_last or 0 in output.shape or output.like is not None:
-        return allocate(output, inputs, torch.device("meta")).stride()
-    return contiguous(output.shape)
-
-
-def describe_call(primitive: Primitive, inputs: Inputs, options: Any, device: torch.device) -> tuple[Any, list[Array]]:
-    """The inputs and outputs, as a launch plan takes them."""
-    arrays = describe_all(inputs, device)
-    outputs = enumerate(primitive.outputs(options, *arrays), len(inputs))
-    return arrays, [Array(tuple(x.shape), x.dtype, _strides(x, inputs), slot) for slot, x in outputs]
+def empty_outputs(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> list[Tensor]:
+    """Check a call and allocate its results. This is the op's fake kernel too."""
+    device = common_device(primitive, inputs)
+    return [_allocate(x, inputs, device) for x in primitive.outputs(options, *_describe_all(inputs, device))]
 
 
 def machine_of(device: torch.device) -> Machine:
-    switches = _get_deterministic_algorithms(), _get_fp32_precision_getter("cuda", "matmul") == "tf32"
+    switches = torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.fp32_precision == "tf32"
     if device.type != "cuda":
         return Machine("interpreter", 2, *switches)
     gpu = torch.cuda.get_device_properties(device)
@@ -66,66 +52,47 @@ def machine_of(device: torch.device) -> Machine:
     return Machine(arch, gpu.multi_processor_count, *switches)
 
 
-def _numpy(x: Tensor | None) -> Any:
-    if x is None:
-        return None
-    if x.dtype is torch.bfloat16:
-        return x.detach().resolve_neg().view(torch.int16).numpy(force=True).view(np.dtype("bfloat16"))
-    return x.numpy(force=True)
+def plan_of(
+    primitive: Primitive, machine: Machine, options: AnyOptions, outputs: Sequence[Tensor], inputs: Inputs
+) -> Plan:
+    arrays = _describe_all([*inputs, *outputs], outputs[0].device)
+    return primitive.plan(machine, options, tuple(arrays[len(inputs) :]), *arrays[: len(inputs)])
 
 
 def _launches_kernels(device: torch.device) -> bool:
-    """Under TRITON_INTERPRET, GPU tensors run on the host too, as in Triton itself."""
-    return device.type == "cuda" and not host.interpreting()
+    return device.type == "cuda" or interpreting()
 
 
-class Prepared:
-    """Everything about a call that its shapes, strides, types and options decide. Making one checks them."""
-
-    def __init__(self, primitive: Primitive, inputs: Inputs, options: Any) -> None:
-        self.primitive, self.options, self.device = primitive, options, common_device(primitive, inputs)
-        self.arrays, self.outputs = describe_call(primitive, inputs, options, self.device)
-        self.machine, self.on_cpu = machine_of(self.device), self.device.type == "cpu"
-        self.replay = self._bound_plan() if _launches_kernels(self.device) else None
-
-    def _bound_plan(self) -> Replay:
-        plan = Plan(self.outputs)
-        if any(0 not in x.shape for x in self.outputs):
-            try:
-                plan = self.primitive.plan(self.machine, self.options, self.outputs, *self.arrays)
-            except ModuleNotFoundError as error:
-                raise RuntimeError(f"tricaffe needs Triton for GPU tensors: {error}") from error
-        return Replay(plan, self.arrays, self.outputs, self.device.index)
-
-    def run(self, inputs: Inputs) -> list[Tensor]:
-        primitive = self.primitive
-        if primitive.verify and value_checks_on(default=self.on_cpu and not self.replay):
-            primitive.verify(self.options, self.arrays, *[_numpy(inputs[i]) for i in primitive.verified])
-        if self.replay:
-            return self.replay(inputs)
-        outputs = [guards._empty_strided_cpu(x.shape, x.strides, DTYPES[x.dtype]) for x in self.outputs]
-        arrays = [*map(_numpy, outputs)], [*map(_numpy, inputs)]
-        host.run(primitive, self.machine, self.options, *arrays, torch.get_num_threads())
-        return outputs if self.on_cpu else [x.to(self.device) for x in outputs]
+def _launch(plan: Plan, tensors: Inputs, device: torch.device) -> None:
+    buffers = {slot: x for slot, x in enumerate(tensors) if x is not None}
+    for x in plan.scratch:
+        buffers[x.slot] = torch.empty_strided(x.shape, x.strides, dtype=DTYPES[x.dtype], device=device)
+    for x in plan.zeroed:
+        buffers[x.slot].zero_()
+    with import_module("tricaffe.ops.interpreter").mended() if interpreting() else torch.cuda.device(device):
+        for launch in plan.launches:
+            launch.run(lambda x: float_parts(buffers[x.slot].item(), "float64") if x.on_host else buffers[x.slot])
 
 
-def prepared(primitive: Primitive, inputs: Inputs, options: Any) -> Prepared:
-    key = (
-        primitive,
-        options,
-        _get_deterministic_algorithms(),
-        _get_fp32_precision_getter("cuda", "matmul"),
-        *[None if x is None else (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() & 15) for x in inputs],
-    )
-    call = plan_cache.get(key)
-    if call is None:
-        call = Prepared(primitive, inputs, options)
-        if len(plan_cache) >= MOST_PLANS:
-            plan_cache.clear()
-        if call.replay or call.on_cpu:
-            plan_cache[key] = call
-    return call
+def _numpy(x: Tensor) -> np.ndarray:
+    if x.dtype is torch.bfloat16:
+        return x.detach().view(torch.int16).numpy(force=True).view(np.dtype("bfloat16"))
+    return x.numpy(force=True)
 
 
-def run(primitive: Primitive, inputs: Inputs, options: Any) -> list[Tensor]:
-    return prepared(primitive, inputs, options).run(inputs)
+def run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
+    outputs = empty_outputs(primitive, inputs, options)
+    device = outputs[0].device
+    if primitive.verify and value_checks_on(default=device.type == "cpu"):
+        values = [x if x is None else _numpy(x) for x in primitive.to_verify(inputs)]
+        primitive.verify(options, _describe_all(inputs, device), *values)
+    if not any(x.numel() for x in outputs):
+        return outputs
+    if interpreting() and device.type != "cpu":  # as in Triton itself
+        return [x.to(device) for x in run(primitive, [x if x is None else x.cpu() for x in inputs], options)]
+    if _launches_kernels(device):
+        _launch(plan_of(primitive, machine_of(device), options, outputs, inputs), [*inputs, *outputs], device)
+    else:
+        arrays = [x if x is None else _numpy(x) for x in inputs]
+        host.run(primitive, options, [*map(_numpy, outputs)], arrays, torch.get_num_threads())
+    return outputs

@@ -1,7 +1,6 @@
 """The public functions. The pages under docs/ give each one's formula and limits."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.fx
@@ -15,7 +14,6 @@ from tricaffe.ops.roi_align import spec as roi_spec
 from tricaffe.ops.tile import spec as tile_spec
 
 from ._framework import XP
-from ._remembered import remembered
 
 Size = int | Sequence[int]
 Boxes = Tensor | Sequence[Tensor]
@@ -67,8 +65,8 @@ def angular_margin(
 
     Either margin may be a 0-d or per-row tensor, which gets a gradient. A negative label leaves its row without one.
     """
-    options = remembered(margin_spec.options, fallback, straight_through)
-    return margin_spec.angular_margin(XP, cosine, labels, margin, cos_margin, scale, options)
+    options = margin_spec.options(fallback, straight_through)
+    return margin_spec.angular_margin(XP, cosine, labels, margin_spec.Values(margin, cos_margin, scale), options)
 
 
 def autocast_type(x: Tensor) -> str:
@@ -98,10 +96,9 @@ def margin_cross_entropy(
     `embeddings` is [B, D] and `weight` is [classes · sub_centers, D]. Rows with a negative label are ignored.
     """
     operands = autocast_type(embeddings)
-    options = remembered(
-        loss_spec.options, fallback, straight_through, sub_centers, label_smoothing, reduction, operands
-    )
-    losses, _ = loss_spec.row_losses(XP, embeddings, weight, labels, (margin, cos_margin, scale), options)
+    options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction, operands)
+    values = margin_spec.Values(margin, cos_margin, scale)
+    losses = loss_spec.forward(XP, embeddings, weight, labels, values, options).losses
     return losses if reduction == "none" else losses.sum()
 
 
@@ -111,8 +108,15 @@ def checked_memory_format(value: torch.memory_format) -> torch.memory_format:
     return value
 
 
-def _laid_out(make: Callable[..., roi_spec.Options], layout: torch.memory_format, *arguments: Any) -> roi_spec.Options:
-    return make(*arguments)._replace(channels_last=checked_memory_format(layout) is torch.channels_last)
+def _pool(
+    features: Sequence[Tensor],
+    boxes: Boxes,
+    levels: Tensor | None,
+    options: roi_spec.Options,
+    memory_format: torch.memory_format,
+) -> Tensor:
+    options = options._replace(channels_last=checked_memory_format(memory_format) is torch.channels_last)
+    return roi_spec.pool(XP, features, boxes, levels, options)
 
 
 def caffe_roi_align(
@@ -130,8 +134,8 @@ def caffe_roi_align(
 
     `rois` is [K, 5]: batch index, x1, y1, x2, y2. `multi_interpolate` takes the largest of four samples per bin.
     """
-    given = output_size, spatial_scale, pad_ratio, interpolation, multi_interpolate
-    return roi_spec.pool(XP, [input], rois, None, remembered(_laid_out, roi_spec.caffe_options, memory_format, *given))
+    options = roi_spec.caffe_options(output_size, spatial_scale, pad_ratio, interpolation, multi_interpolate)
+    return _pool([input], rois, None, options, memory_format)
 
 
 @torch.fx.wrap  # as torchvision's is
@@ -150,8 +154,10 @@ def roi_align(
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """A drop-in for `torchvision.ops.roi_align`. `boxes` is [K, 5], or a list with one [L, 4] per image."""
-    given = output_size, spatial_scale, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
-    return roi_spec.pool(XP, [input], boxes, None, remembered(_laid_out, roi_spec.box_options, memory_format, *given))
+    options = roi_spec.box_options(
+        output_size, spatial_scale, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
+    )
+    return _pool([input], boxes, None, options, memory_format)
 
 
 def multiscale_roi_align(
@@ -172,10 +178,11 @@ def multiscale_roi_align(
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """`roi_align` over a feature pyramid, in one launch. A box's area picks its map, unless `levels` does."""
-    pyramid = scales, canonical_scale, canonical_level
-    given = output_size, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
-    options = remembered(_laid_out, roi_spec.pyramid_options, memory_format, *pyramid, *given)
-    return roi_spec.pool(XP, roi_spec.map_list(features), boxes, levels, options)
+    options = roi_spec.box_options(
+        output_size, 1.0, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
+    )
+    options = roi_spec.over_pyramid(options, scales, canonical_scale, canonical_level)
+    return _pool(roi_spec.map_list(features), boxes, levels, options, memory_format)
 
 
 def roi_align_rotated(
@@ -190,6 +197,5 @@ def roi_align_rotated(
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """mmcv's rotated RoIAlign. `boxes` is [K, 6]: batch index, centre x and y, width, height, angle in radians."""
-    given = output_size, spatial_scale, sampling_ratio, aligned, clockwise
-    options = remembered(_laid_out, roi_spec.rotated_options, memory_format, *given)
-    return roi_spec.pool(XP, [input], boxes, None, options)
+    options = roi_spec.rotated_options(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
+    return _pool([input], boxes, None, options, memory_format)

@@ -1,7 +1,6 @@
 """Launch plans."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..blocks import TYPES
 from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, size, walk
@@ -11,7 +10,7 @@ from .kernels import margin_kernel
 from .spec import Options
 
 
-def parameter(x: Array) -> tuple[Any, ...]:
+def parameter(x: Array) -> tuple[Array | int, ...]:
     """The argument for `kernels.read_parameter`."""
     return (x,) if x.on_host else (x, x.strides[0] if x.shape else 0)
 

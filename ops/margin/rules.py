@@ -6,7 +6,7 @@ The kernels carry the cosines' first derivative. What remains touches one entry 
 from collections.abc import Sequence
 from typing import Any
 
-from ..primitive import Call, Framework, Primitive, Tensor, accumulator, folded, stacked, total
+from ..primitive import Array, Call, Framework, Primitive, Tensor, accumulator, folded, stacked, total
 from . import formula, spec
 
 COSINE, LABELS, MARGIN, COS_MARGIN, SCALE, GRAD = range(6)
@@ -33,7 +33,7 @@ class _Rows:
         return self.xp.np.where(self.hot, values.reshape(-1, 1), 0)
 
 
-def like_parameter(per_row: Tensor, parameter: Any) -> Tensor:
+def like_parameter(per_row: Tensor, parameter: Array) -> Tensor:
     return per_row if parameter.shape else per_row.sum()
 
 
@@ -87,7 +87,9 @@ def _primitive(name: str, inputs: tuple[str, ...], linear: int, **fields: Any) -
                 grads[SCALE] = (_by_scale(xp, call, name, rows) * xp.np.where(rows.bad[:, None], 0, grad)).sum()
         return grads
 
-    def batch(xp: Framework, size: int, options: Any, batched: Sequence[bool], *values: Tensor) -> list[Tensor] | None:
+    def batch(
+        xp: Framework, size: int, options: spec.Options, batched: Sequence[bool], *values: Tensor
+    ) -> list[Tensor] | None:
         if batched[SCALE]:
             return None
         inputs = stacked(xp, size, batched, *values)
@@ -112,7 +114,7 @@ PRIMITIVES = (
         COSINE,
         outputs=spec.outputs,
         verify=lambda options, arrays, labels: spec.verify_labels(labels, arrays[COSINE].shape[1]),
-        verified=(LABELS,),
+        verified=("labels",),
     ),
     _primitive("angular_margin_backward", (*_INPUTS, "grad"), GRAD, outputs=spec.backward_outputs),
 )

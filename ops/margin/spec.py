@@ -1,8 +1,8 @@
 """Options, checks and output shapes."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,17 @@ from .. import checks
 from ..primitive import Array, Framework, Output, Tensor
 
 FALLBACKS = ("linear", "continuous", "easy", "clip", "none")
-PARAMETERS = ("margin", "cos_margin", "scale")
+
+
+class Values(NamedTuple):
+    """What may change from call to call: each is a float or an array."""
+
+    margin: Tensor
+    cos_margin: Tensor
+    scale: Tensor
+
+
+PARAMETERS = Values._fields
 
 
 class Options(NamedTuple):
@@ -22,54 +32,47 @@ def options(fallback: str, straight_through: bool) -> Options:
     return Options(checks.choice("fallback", fallback, FALLBACKS), checks.flag("straight_through", straight_through))
 
 
-def angle(name: str, value: Any) -> float:
+def angle(name: str, value: float) -> float:
     if not -math.pi < checks.real(name, value) < math.pi:
         raise ValueError(f"{name} must be in radians, between -pi and pi, got {value}; is it in degrees?")
     return float(value)
 
 
-def parameters(
-    xp: Framework, beside: Tensor, margin: Any, cos_margin: Any, scale: Any, name: str = "margin"
-) -> tuple[Tensor, ...]:
+def parameters(xp: Framework, beside: Tensor, values: Values, name: str = "margin") -> Values:
     """All three as arrays, so that a new value recompiles nothing. `name` is the margin's, for errors."""
-    if type(margin) is type(cos_margin) is type(scale) is float:
-        values = angle(name, margin), checks.real("cos_margin", cos_margin), checks.real("scale", scale)
-        return xp.scalars(values, beside)
-    return (
-        _as_array(xp, name, margin, beside, angle),
-        _as_array(xp, "cos_margin", cos_margin, beside, checks.real),
-        _as_array(xp, "scale", scale, beside, checks.real),
+    return Values(
+        _as_array(xp, name, values.margin, beside, angle),
+        _as_array(xp, "cos_margin", values.cos_margin, beside, checks.real),
+        _as_array(xp, "scale", values.scale, beside, checks.real),
     )
 
 
-def _as_array(xp: Framework, name: str, value: Any, beside: Tensor, check: Callable[[str, Any], float]) -> Tensor:
-    if type(value) is not float and isinstance(value, xp.array_types) and not isinstance(value, np.generic):
-        # jax.jit makes an integer array of scale=64.
-        return xp.cast(value, "float32") if xp.dtype(value) in checks.INTEGERS else value
-    return xp.scalars((check(name, value),), beside)[0]
+def _as_array(xp: Framework, name: str, value: Tensor, beside: Tensor, check: Callable[[str, Tensor], float]) -> Tensor:
+    if not isinstance(value, xp.array_types) or isinstance(value, np.generic):
+        value = check(name, value)
+    elif xp.dtype(value) in checks.INTEGERS:  # jax.jit makes an integer array of scale=64
+        value = xp.cast(value, "float32")
+    return xp.parameter(value, beside)
 
 
 def _without_trailing_ones(x: Tensor, rank: int) -> Tensor:
     return x.reshape(x.shape[:rank]) if x.ndim > rank and all(n == 1 for n in x.shape[rank:]) else x
 
 
-def _apply(xp: Framework, cosine: Tensor, labels: Tensor, values: Sequence[Tensor], options: Options) -> Tensor:
+def _apply(xp: Framework, cosine: Tensor, labels: Tensor, values: Values, options: Options) -> Tensor:
     (out,) = xp.call("angular_margin", (_without_trailing_ones(cosine, 2), labels, *values), options)
     return out if cosine.ndim == 2 else out.reshape(cosine.shape)
 
 
-def cosin_add_m(xp: Framework, cosine: Tensor, labels: Tensor, m: Any) -> Tensor:
-    checks.array(xp, "cosine", cosine)
+def cosin_add_m(xp: Framework, cosine: Tensor, labels: Tensor, m: Tensor) -> Tensor:
+    cosine = checks.array(xp, "cosine", cosine)
     labels = _without_trailing_ones(checks.array(xp, "labels", labels), 1)
-    return _apply(xp, cosine, labels, parameters(xp, cosine, m, 0.0, 1.0, "m"), Options("caffe", False))
+    return _apply(xp, cosine, labels, parameters(xp, cosine, Values(m, 0.0, 1.0), "m"), Options("caffe", False))
 
 
-def angular_margin(
-    xp: Framework, cosine: Tensor, labels: Tensor, margin: Any, cos_margin: Any, scale: Any, options: Options
-) -> Tensor:
-    checks.array(xp, "cosine", cosine)
-    checks.array(xp, "labels", labels)
-    return _apply(xp, cosine, labels, parameters(xp, cosine, margin, cos_margin, scale), options)
+def angular_margin(xp: Framework, cosine: Tensor, labels: Tensor, values: Values, options: Options) -> Tensor:
+    cosine, labels = checks.array(xp, "cosine", cosine), checks.array(xp, "labels", labels)
+    return _apply(xp, cosine, labels, parameters(xp, cosine, values), options)
 
 
 def check_rows(options: Options, rows: int, labels: Array, margin: Array, cos_margin: Array, scale: Array) -> None:

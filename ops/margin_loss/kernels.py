@@ -4,7 +4,7 @@ A launch covers one `Chunk` of the classes. `centres` is the weight itself (SHAP
 chunk in the operands' type. Logits are in base 2, since the GPU's exponential is.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,9 +19,9 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 class Chunk(NamedTuple):
     """`first` and `classes` are `launch.opaque`; `width` is the row stride of the chunk's scratch, in centres."""
 
-    first: Any
-    classes: Any
-    width: Any
+    first: tl.tensor
+    classes: tl.tensor
+    width: tl.tensor
 
 
 @triton.jit

@@ -1,9 +1,9 @@
 """The kernels that work row by row. The label's entry is handled here alone, in full precision.
 
-`values` holds the margin, the cosine margin and the scale for `read_parameter`, and SHAPE is a `Shape`.
+`values` is a `margin.spec.Values` of arguments for `read_parameter`, and SHAPE is a `Shape`.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -23,27 +23,34 @@ class Shape(NamedTuple):
     padded_depth: int  # of the operands: a multiple of 16, filled with zeros
     sub_centers: int
     granule: int  # classes; every tile of classes divides it
-    fallback: Any
+    fallback: tl.constexpr
     straight_through: bool
     smoothed: bool
     sharded: bool
     direct: bool  # the products read the weight itself, so a centre's norm is a factor on its column
     boosted: bool  # float16 operands: logit gradients are scaled up to the type's range
-    real: Any
-    precision: Any
+    real: tl.dtype
+    precision: tl.constexpr
     wide: bool
 
 
 class Problem(NamedTuple):
     """Counts and the labels' stride (all `launch.opaque`), strides, and reals (`launch.float_parts`)."""
 
-    rows: Any
-    classes: Any
-    label_stride: Any
-    embedding_strides: Any
-    weight_strides: Any
-    smoothing: Any
-    smoothing_per_class: Any
+    rows: tl.tensor
+    classes: tl.tensor
+    label_stride: tl.tensor
+    embedding_strides: tl.tuple
+    weight_strides: tl.tuple
+    smoothing: tl.tuple
+    smoothing_per_class: tl.tuple
+
+
+class Grads(NamedTuple):
+    """The upstream gradients, for `read_parameter`."""
+
+    loss: tuple
+    log_sum: tuple
 
 
 @triton.jit
@@ -106,10 +113,10 @@ def _nearest_centre(
 @triton.jit
 def _label_logit(cosine: tl.tensor, row: tl.tensor, values: tl.tuple, SHAPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The label's logit before the scale, its derivatives by the cosine and the margin, and the scale."""
-    margin = read_parameter(values[0], widened(row, SHAPE.wide), row >= 0, SHAPE.real)
+    margin = read_parameter(values.margin, widened(row, SHAPE.wide), row >= 0, SHAPE.real)
     value, by_cosine, by_margin = target(cosine, margin, SHAPE.fallback, SHAPE.straight_through)
-    value -= read_parameter(values[1], widened(row, SHAPE.wide), row >= 0, SHAPE.real)
-    return value, by_cosine, by_margin, read_parameter(values[2], row, row >= 0, SHAPE.real)
+    value -= read_parameter(values.cos_margin, widened(row, SHAPE.wide), row >= 0, SHAPE.real)
+    return value, by_cosine, by_margin, read_parameter(values.scale, row, row >= 0, SHAPE.real)
 
 
 @triton.jit
@@ -120,11 +127,11 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _upstream(grads: tl.tuple, divisor: tl.tensor, row: tl.tensor, counts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+def _upstream(grads: Grads, divisor: tl.tensor, row: tl.tensor, counts: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     """The gradients of a row's loss and of its log-sum-exp."""
     row = row.to(tl.int64)
-    by_loss = read_parameter(grads[0], row, counts, SHAPE.real) / tl.load(divisor)
-    return tl.where(counts, by_loss, 0.0), tl.where(counts, read_parameter(grads[1], row, counts, SHAPE.real), 0.0)
+    by_loss = read_parameter(grads.loss, row, counts, SHAPE.real) / tl.load(divisor)
+    return tl.where(counts, by_loss, 0.0), tl.where(counts, read_parameter(grads.log_sum, row, counts, SHAPE.real), 0.0)
 
 
 @triton.jit
@@ -135,7 +142,7 @@ def loss_prepare_kernel(
     values: tl.tuple,
     others: tl.tensor,
     divisor: tl.tensor,
-    grads: tl.tuple,
+    grads: Grads,
     units: tl.tensor,
     targets: tl.tensor,
     row_terms: tl.tensor,
@@ -172,7 +179,8 @@ def loss_prepare_kernel(
                 for first in range(0, revealed(problem.rows).to(tl.int32), BLOCK):
                     each = first + tl.arange(0, BLOCK)
                     a, b = _upstream(grads, divisor, each, _label(labels, each, problem, SHAPE)[1], SHAPE)
-                    largest = tl.maximum(largest, tl.abs(a) + tl.abs(b))
+                    size = tl.abs(a) + tl.abs(b)  # one that is not finite must spoil its own row alone
+                    largest = tl.maximum(largest, tl.where(size < float("inf"), size, 0.0))
                 tl.store(boost, 16384 / tl.maximum(tl.max(largest), 1e-30))
 
 
@@ -228,7 +236,7 @@ def loss_rows_backward_kernel(
     values: tl.tuple,
     others: tl.tensor,
     divisor: tl.tensor,
-    grads: tl.tuple,
+    grads: Grads,
     boost: tl.tensor,
     partial: tl.tensor,
     embedding_grad: tl.tensor,
@@ -253,8 +261,8 @@ def loss_rows_backward_kernel(
     smoothing = exact(problem.smoothing, SHAPE.real) - exact(problem.smoothing_per_class, SHAPE.real)
     by_logit = by_log_sum * tl.exp(-_softplus(gap)) - by_loss * (miss - smoothing)
     has = label >= 0
-    tl.store(value_grads[0] + row, tl.where(has, by_logit * scale * by_margin, 0.0))
-    tl.store(value_grads[1] + row, tl.where(has, -by_logit * scale, 0.0))
+    tl.store(value_grads.margin + row, tl.where(has, by_logit * scale * by_margin, 0.0))
+    tl.store(value_grads.cos_margin + row, tl.where(has, -by_logit * scale, 0.0))
     tl.store(targets + row, tl.where(has, centre, -1))
     pull, own = by_logit * by_cosine * scale, widened(row, SHAPE.wide) * SHAPE.depth
     along = tl.zeros((BLOCK,), SHAPE.real)
@@ -273,7 +281,7 @@ def loss_rows_backward_kernel(
             tl.store(partial + own + column, rest, column < SHAPE.depth)
         tl.debug_barrier()
     radial = tl.sum(along) * inverse
-    tl.store(value_grads[2] + row, tl.where(counts, radial, 0.0) + tl.where(has, by_logit * value, 0.0))
+    tl.store(value_grads.scale + row, tl.where(counts, radial, 0.0) + tl.where(has, by_logit * value, 0.0))
     for start in range(0, SHAPE.depth, BLOCK):
         column = start + tl.arange(0, BLOCK)
         e = _vector(embeddings, row, column, problem.embedding_strides, SHAPE)

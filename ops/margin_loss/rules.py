@@ -1,24 +1,27 @@
 """The gradient. The loss has no forward mode and no second derivative."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..margin.rules import like_parameter
 from ..margin.spec import PARAMETERS
 from ..primitive import Call, Framework, Primitive, Tensor
 from . import spec
 
-_INPUTS = ("embeddings", "weight", "labels", *PARAMETERS)
+
+def _vjp(xp: Framework, call: Call, needs: Sequence[bool], *vectors: Tensor) -> spec.Inputs:
+    wanted, arrays, by = spec.Inputs(*needs), spec.Inputs(*call.arrays), spec.Results(*vectors)
+    options = spec.BackwardOptions(wanted.embeddings or wanted.scale, wanted.weight, call.options)
+    upstream = spec.Upstream(**call.outputs, grad_loss=by.losses, grad_log_sum=by.log_sums)
+    grads = spec.Gradients(*xp.call("margin_cross_entropy_backward", (*call.inputs, *upstream), options))
+    values = {
+        name: like_parameter(getattr(grads, name), getattr(arrays, name)) if getattr(wanted, name) else None
+        for name in PARAMETERS
+    }
+    return spec.Inputs(grads.embeddings, grads.weight, labels=None, **values)
 
 
-def _vjp(xp: Framework, call: Call, needs: Sequence[bool], loss: Tensor, log_sum: Tensor, *_: Tensor) -> list[Tensor]:
-    options = spec.BackwardOptions(needs[0] or needs[5], needs[1], call.options)
-    grads = xp.call("margin_cross_entropy_backward", (*call.inputs, *call.outputs, loss, log_sum), options)
-    values = [like_parameter(grads[i - 1], call.arrays[i]) if needs[i] else None for i in (3, 4, 5)]
-    return [grads[0], grads[1], None, *values]
-
-
-def _no_second_derivative(*_: Any) -> NoReturn:
+def _no_second_derivative(*_: object) -> NoReturn:
     raise NotImplementedError("margin_cross_entropy has no second derivative; angular_margin on the cosines has one")
 
 
@@ -26,26 +29,26 @@ PRIMITIVES = (
     Primitive(
         "margin_cross_entropy",
         __package__,
-        _INPUTS,
+        spec.Inputs._fields,
         spec.Options,
         spec.outputs,
         jvp=None,
         vjp=_vjp,
-        several_outputs=True,
-        first_kept_output=2,
+        returns=spec.Results._fields,
+        kept_outputs=("others", "inverse_norms", "divisor"),
         scalars=PARAMETERS,
         verify=spec.verify,
-        verified=(2,),
+        verified=("labels",),
     ),
     Primitive(
         "margin_cross_entropy_backward",
         __package__,
-        (*_INPUTS, "others", "inverse_norms", "divisor", "grad_loss?", "grad_log_sum?"),
+        (*spec.Inputs._fields, "others", "inverse_norms", "divisor", "grad_loss?", "grad_log_sum?"),
         spec.BackwardOptions,
         spec.backward_outputs,
         jvp=_no_second_derivative,
         vjp=_no_second_derivative,
-        several_outputs=True,
+        returns=spec.Gradients._fields,
         scalars=PARAMETERS,
     ),
 )

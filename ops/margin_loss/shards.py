@@ -4,7 +4,7 @@ Every shard sees the whole batch, and gives two numbers per row: the loss and th
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..margin import spec as margin_spec
 from ..primitive import Array, Framework, Tensor, accumulator
@@ -23,13 +23,13 @@ class Split(NamedTuple):
         return min(max(self.classes - shard * self.size, 0), self.size)
 
 
-def checked_values(
-    xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: Sequence[Any], options: spec.Options
-) -> tuple[Tensor, ...]:
-    """Check one device's arguments before any leaves it. Returns the margin, cosine margin and scale as arrays."""
+def checked(
+    xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: margin_spec.Values, options: spec.Options
+) -> spec.Inputs:
+    """Check one device's arguments before any leaves it."""
     inputs = spec.inputs(xp, embeddings, weight, labels, values)
     spec.outputs(options, *(Array(tuple(x.shape), xp.dtype(x)) for x in inputs))
-    return inputs[3:]
+    return inputs
 
 
 def widened(xp: Framework, embeddings: Tensor, options: spec.Options) -> tuple[Tensor, spec.Options]:
@@ -49,7 +49,7 @@ def signed_labels(xp: Framework, labels: Tensor, classes: int) -> Tensor:
     return xp.np.where(signed < 0, classes, signed) if xp.dtype(labels).startswith("u") else signed
 
 
-def local_labels(xp: Framework, labels: Tensor, split: Split, shard: Any) -> Tensor:
+def local_labels(xp: Framework, labels: Tensor, split: Split, shard: Tensor) -> Tensor:
     """Labels counted from the shard's first class: `split.size` for another shard's, and -1 if ignored or bad."""
     labelled, _ = margin_spec.sort_labels(labels, split.classes)
     return xp.np.where(labelled, xp.np.where(labels // split.size == shard, labels % split.size, split.size), -1)
@@ -69,9 +69,9 @@ def statistics(
     if empty:  # one class that no row uses keeps every input in the graph, and so the shard in backward's collectives
         unused = xp.zeros((options.sub_centers, weight.shape[1]), xp.dtype(weight), weight)
         weight, labels = xp.np.concatenate([weight, unused]), xp.np.full_like(labels, -1)
-    margin, cos_margin, scale = values
     options = options._replace(mean=False, shard_of=(classes,))
-    both = xp.np.stack(spec.row_losses(xp, embeddings, weight, labels, (margin, cos_margin, scale), options))
+    results = spec.forward(xp, embeddings, weight, labels, margin_spec.Values(*values), options)
+    both = xp.np.stack([results.losses, results.log_sums])
     return both + ABSENT if empty else both
 
 

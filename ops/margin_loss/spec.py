@@ -1,6 +1,9 @@
 """Options, checks and output shapes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from .. import checks
 from ..margin import spec as margin_spec
@@ -35,6 +38,51 @@ class BackwardOptions(NamedTuple):
     forward: Options
 
 
+class Inputs(NamedTuple):
+    embeddings: Tensor
+    weight: Tensor
+    labels: Tensor
+    margin: Tensor
+    cos_margin: Tensor
+    scale: Tensor
+
+    @property
+    def values(self) -> margin_spec.Values:
+        return margin_spec.Values(self.margin, self.cos_margin, self.scale)
+
+
+class Results(NamedTuple):
+    losses: Tensor  # per row
+    log_sums: Tensor  # per row: the log-sum-exp of the logits
+    others: Tensor  # per row: that, without the label's term
+    inverse_norms: Tensor  # per centre
+    divisor: Tensor  # [1]: what the losses were divided by
+
+
+class Upstream(NamedTuple):
+    """Backward's inputs after the forward ones: three of the results, and the gradients of the other two, or None."""
+
+    others: Tensor
+    inverse_norms: Tensor
+    divisor: Tensor
+    grad_loss: Tensor
+    grad_log_sum: Tensor
+
+
+class Gradients(NamedTuple):
+    """The first two are empty unless they were asked for. The others have an entry per row."""
+
+    embeddings: Tensor
+    weight: Tensor
+    margin: Tensor
+    cos_margin: Tensor
+    scale: Tensor
+
+
+def backward_inputs(arrays: Sequence[Tensor]) -> tuple[Inputs, Upstream]:
+    return Inputs(*arrays[: len(Inputs._fields)]), Upstream(*arrays[len(Inputs._fields) :])
+
+
 def options(
     fallback: str, straight_through: bool, sub_centers: int, label_smoothing: float, reduction: str, operands: str = ""
 ) -> Options:
@@ -55,20 +103,16 @@ def _check_ranges(options: Options) -> None:
     checks.within("label_smoothing", options.label_smoothing, 0.0, 1.0)
 
 
-def inputs(xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: Any) -> tuple[Tensor, ...]:
-    """The primitive's six arrays. `values` are the margin, the cosine margin and the scale."""
-    checks.array(xp, "embeddings", embeddings)
-    checks.array(xp, "weight", weight)
-    checks.array(xp, "labels", labels)
-    return embeddings, weight, labels, *margin_spec.parameters(xp, embeddings, *values)
+def inputs(xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: margin_spec.Values) -> Inputs:
+    embeddings = checks.array(xp, "embeddings", embeddings)
+    weight, labels = checks.array(xp, "weight", weight), checks.array(xp, "labels", labels)
+    return Inputs(embeddings, weight, labels, *margin_spec.parameters(xp, embeddings, values))
 
 
-def row_losses(
-    xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: tuple[Any, Any, Any], options: Options
-) -> tuple[Tensor, Tensor]:
-    """Each row's loss and log-sum-exp."""
-    results = xp.call("margin_cross_entropy", inputs(xp, embeddings, weight, labels, values), options)
-    return results[0], results[1]
+def forward(
+    xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: margin_spec.Values, options: Options
+) -> Results:
+    return Results(*xp.call("margin_cross_entropy", inputs(xp, embeddings, weight, labels, values), options))
 
 
 def operand_type(options: Options, embeddings: Array, weight: Array) -> str:
@@ -78,8 +122,7 @@ def operand_type(options: Options, embeddings: Array, weight: Array) -> str:
     return options.operands or embeddings.dtype
 
 
-def outputs(options: Options, embeddings: Array, weight: Array, labels: Array, *values: Array) -> list[Output]:
-    """Per row: the loss, the log-sum-exp, and that without the label's term. Then each 1/norm, and the divisor."""
+def outputs(options: Options, embeddings: Array, weight: Array, labels: Array, *values: Array) -> Results:
     _check_ranges(options)
     checks.choice("operands", options.operands, ("", "float16", "bfloat16"))
     checks.choice("fallback", options.fallback, margin_spec.FALLBACKS)
@@ -99,24 +142,23 @@ def outputs(options: Options, embeddings: Array, weight: Array, labels: Array, *
         )
     margin_spec.check_rows(options.margin, rows, labels, *values)
     real = accumulator(embeddings.dtype, weight.dtype)
-    return [*[Output((rows,), real)] * 3, Output(weight.shape[:1], real), Output((1,), real)]
+    per_row = Output((rows,), real)
+    return Results(per_row, per_row, per_row, inverse_norms=Output(weight.shape[:1], real), divisor=Output((1,), real))
 
 
-def backward_outputs(options: BackwardOptions, *arrays: Any) -> list[Output]:
-    """The gradients of the embeddings and the weight (empty unless asked for); per row, those of the three values."""
-    per_row, _, _, *saved = outputs(options.forward, *arrays[:6])
-    names = "others", "inverse_norms", "divisor", "grad_loss", "grad_log_sum"
-    for name, x, expected in zip(names, arrays[6:], (per_row, *saved, per_row, per_row), strict=True):
+def backward_outputs(options: BackwardOptions, *arrays: Array | None) -> Gradients:
+    given, upstream = backward_inputs(arrays)
+    results = outputs(options.forward, *given)
+    for name, x in upstream._asdict().items():
         if x is not None:
+            expected: Output = results._asdict().get(name, results.losses)
             checks.dtype(name, x, (expected.dtype,))
             checks.shape(name, x, *expected.shape)
-    wanted = options.for_embeddings, options.for_weight
-    return [
-        *(Output(x.shape if want else (0,), x.dtype) for x, want in zip(arrays[:2], wanted, strict=True)),
-        *[per_row] * 3,
-    ]
+    embeddings = Output(given.embeddings.shape if options.for_embeddings else (0,), given.embeddings.dtype)
+    weight = Output(given.weight.shape if options.for_weight else (0,), given.weight.dtype)
+    return Gradients(embeddings, weight, results.losses, results.losses, results.losses)
 
 
-def verify(options: Options, arrays: list[Array], labels: Any) -> None:
+def verify(options: Options, arrays: Sequence[Array], labels: np.ndarray) -> None:
     if not options.shard_of:
-        margin_spec.verify_labels(labels, arrays[1].shape[0] // options.sub_centers)
+        margin_spec.verify_labels(labels, Inputs(*arrays).weight.shape[0] // options.sub_centers)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from triton import JITFunction
 
 from ..blocks import TYPES
 from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, power_of_two, size, walk
@@ -31,7 +32,7 @@ def _compiled_edges(options: Options, real: str) -> tuple[float, ...] | None:
         return tuple(np.where(rounded < edges, np.nextafter(rounded, np.inf), rounded).tolist())
 
 
-def _plan(kernel: Any, tuned: dict[str, int], options: Options, x: Array, out: Array, **arguments: Any) -> Plan:
+def _plan(kernel: JITFunction, tuned: dict[str, int], options: Options, x: Array, out: Array, **arguments: Any) -> Plan:
     block = tuned["bytes"] // ITEM_SIZE[x.dtype]
     columns = power_of_two(options.bins, most=block)
     rows = min(block // columns, MOST_ROWS)

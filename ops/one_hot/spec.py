@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Options(NamedTuple):
     edges: tuple[float, ...]  # empty for equal buckets
 
 
-def options(bins: Any, least: float, most: float) -> Options:
+def options(bins: int | Sequence[float], least: float, most: float) -> Options:
     if isinstance(bins, np.ndarray):
         bins = bins.tolist()
     if isinstance(bins, (list, tuple, range)):
@@ -29,14 +29,14 @@ def options(bins: Any, least: float, most: float) -> Options:
         checks.within("the number of edges in bins", len(edges), 2, MOST_EDGES)
         result = Options(len(edges) - 1, 0.0, 1.0, edges)
     elif checks.is_integer(bins):
-        result = Options(int(bins), checks.real("min", least), checks.real("max", most), ())
+        result = Options(checks.integer("bins", bins), checks.real("min", least), checks.real("max", most), ())
     else:
         raise TypeError(f"bins must be an integer or a host sequence of edges, got {type(bins).__name__}")
     _check(result)
     return result
 
 
-def _edge(value: Any) -> float:
+def _edge(value: float) -> float:
     if not checks.is_real(value):
         raise TypeError(f"the edges in bins must be real numbers, got {type(value).__name__}")
     return float(value)
@@ -69,7 +69,7 @@ def inner_edges(options: Options) -> np.ndarray:
 def bucket_one_hot(
     xp: Framework, x: Tensor, bins: int | Sequence[float], least: float, most: float, axis: int | None, min_axes: int
 ) -> Tensor:
-    checks.array(xp, "x", x)
+    x = checks.array(xp, "x", x)
     axis, min_axes = placement(axis, min_axes)
     rank = x.ndim + 1
     if axis is not None:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..host import summing_type
 from ..threads import Index, each_piece
-from .spec import BackwardOptions, Options
+from .spec import BackwardOptions, Options, working_type
 
 
 def _raise(base: np.ndarray, x: np.ndarray, power: float, scale: float, shift: float) -> None:
@@ -36,7 +35,7 @@ def power(
     if not out.flags.c_contiguous:  # so that each piece is one run of memory
         order = np.argsort(out.strides)[::-1]
         out, x, grad = out.transpose(order), x.transpose(order), None if grad is None else grad.transpose(order)
-    real = summing_type(out)
+    real = np.dtype(working_type(out.dtype.name, options.power))
 
     def work(piece: Index) -> None:
         target = out[piece]

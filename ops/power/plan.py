@@ -6,10 +6,10 @@ import numpy as np
 
 from ..blocks import TYPES
 from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, size, walk_like
-from ..primitive import ITEM_SIZE, Array, accumulator
+from ..primitive import ITEM_SIZE, Array
 from ..tuning import settings
 from .kernels import power_kernel
-from .spec import BackwardOptions, Options
+from .spec import BackwardOptions, Options, working_type
 
 MOST_MULTIPLICATIONS = 8
 
@@ -40,7 +40,7 @@ def power_backward(
         "grad_axes": walk_like(grad, out) if grad else None,
         **options._asdict(),
         "HALVES": int(halves) if by_multiplying else None,
-        "REAL": TYPES[accumulator(x.dtype)],
+        "REAL": TYPES[working_type(x.dtype, options.power)],
         "BLOCK": block,
         "WIDE": needs_wide_offsets((x, grad)),
     }

@@ -1,13 +1,14 @@
 """Derivatives and batching."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..primitive import Call, Framework, Primitive, Tensor, stacked, total
 from . import spec
 
 
-def _times_slope(xp: Framework, x: Tensor, vector: Tensor, factor: float, options: Any) -> Tensor:
+def _times_slope(
+    xp: Framework, x: Tensor, vector: Tensor, factor: float, options: spec.Options | spec.BackwardOptions
+) -> Tensor:
     """vector · d/dx of factor · (shift + scale·x)^power."""
     factor *= options.power * options.scale
     if factor == 0:

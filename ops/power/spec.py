@@ -1,9 +1,10 @@
 """Options, checks and output shapes."""
 
+import ctypes
 from typing import NamedTuple
 
 from .. import checks
-from ..primitive import Array, Framework, Output, Tensor
+from ..primitive import Array, Framework, Output, Tensor, accumulator
 
 
 class Options(NamedTuple):
@@ -24,6 +25,12 @@ class BackwardOptions(NamedTuple):
 def options(power: float, scale: float, shift: float) -> Options:
     # Adding 0 turns -0 into 0, which the plan caches could not tell apart.
     return Options(checks.real("power", power), checks.real("scale", scale), checks.real("shift", shift) + 0.0)
+
+
+def working_type(dtype: str, power: float) -> str:
+    """float64 also where rounding the exponent would change a negative base's result: 2²⁴ + 1 is odd, 2²⁴ is not."""
+    rounded = ctypes.c_float(power).value
+    return accumulator(dtype) if rounded == power or (rounded % 1 and power % 1) else "float64"
 
 
 def power(xp: Framework, x: Tensor, power: float, scale: float, shift: float) -> Tensor:

@@ -4,7 +4,7 @@ Kernels that use these are launched without fused multiply-add, so that every ke
 on the same side of each discontinuity (the map's edge, a sample count).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -28,9 +28,12 @@ class Mode(NamedTuple):
     taps: int  # per axis
     y_taps: tuple[tuple[float, ...], ...]
     x_taps: tuple[tuple[float, ...], ...]
-    derivative: tuple[int, ...]
-    real: Any  # the type of positions
-    total: Any  # the type of sums
+    by_x1: int  # how often the result is differentiated by each coordinate
+    by_y1: int
+    by_x2: int
+    by_y2: int
+    real: tl.dtype  # the type of positions
+    total: tl.dtype  # the type of sums
     wide: bool
     unit_axis: str  # the axis, "c" or "x", with stride 1 in every map; else ""
     align: int  # what the image, row and column strides are counted in
@@ -38,61 +41,70 @@ class Mode(NamedTuple):
 
 
 class Level(NamedTuple):
-    """One map. As an argument, its integers are `launch.opaque` and its reals are `launch.float_parts`."""
+    """One map of a `pyramid`. As an argument, its integers are `launch.opaque` and its reals `launch.float_parts`."""
 
-    height: Any
-    width: Any
-    stride_n: Any
-    stride_c: Any
-    stride_y: Any
-    stride_x: Any
-    scale: Any
-    limit_y: Any
-    limit_x: Any
+    height: tl.tensor
+    width: tl.tensor
+    stride_n: tl.tensor
+    stride_c: tl.tensor
+    stride_y: tl.tensor
+    stride_x: tl.tensor
+    scale: tl.tensor
+    limit_y: tl.tensor
+    limit_x: tl.tensor
+
+
+class Strides(NamedTuple):
+    """Of a pooled array."""
+
+    box: tl.tensor
+    channel: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
 
 
 class Table(NamedTuple):
     """The boxes and how to read them. Its integers are `launch.opaque`."""
 
-    count: Any
-    images: Any
-    row_stride: Any
-    column_stride: Any
-    level_stride: Any
-    pad_ratio: Any
-    least_areas: Any
+    count: tl.tensor
+    images: tl.tensor
+    row_stride: tl.tensor
+    column_stride: tl.tensor
+    level_stride: tl.tensor
+    pad_ratio: tl.tensor
+    least_areas: tl.tuple
 
 
 class Axis(NamedTuple):
     """As `sampling.Axis`."""
 
-    start: Any
-    step: Any
-    samples: Any
-    visits: Any
-    near: Any
-    stretch: Any
-    scale: Any
-    pad_ratio: Any
+    start: tl.tensor
+    step: tl.tensor
+    samples: tl.tensor
+    visits: tl.tensor
+    near: tl.tensor
+    stretch: tl.tensor
+    scale: tl.tensor
+    pad_ratio: tl.tensor
 
 
 class Box(NamedTuple):
-    good: Any
-    live: Any  # good, and with samples
-    image: Any
-    y: Any
-    x: Any
-    centre_y: Any
-    centre_x: Any
-    cos: Any
-    sin: Any
+    good: tl.tensor
+    live: tl.tensor  # good, and with samples
+    image: tl.tensor
+    y: Axis
+    x: Axis
+    centre_y: tl.tensor
+    centre_x: tl.tensor
+    cos: tl.tensor
+    sin: tl.tensor
 
 
 class Sample(NamedTuple):
     """One axis of a sample: its position clamped to the map, and the factor on its taps (0 outside the map)."""
 
-    at: Any
-    gain: Any
+    at: tl.tensor
+    gain: tl.tensor
 
 
 @triton.jit
@@ -116,10 +128,10 @@ def _decoded(level: Level, MODE: tl.constexpr) -> Level:
 
 
 @triton.jit
-def pick_level(levels: tl.tuple, number: tl.tensor, MODE: tl.constexpr) -> Level:
-    a = _decoded(levels[0], MODE)
-    for other in tl.static_range(1, len(levels)):
-        b, use = _decoded(levels[other], MODE), number == other
+def pick_level(pyramid: tl.tuple, number: tl.tensor, MODE: tl.constexpr) -> Level:
+    a = _decoded(pyramid[0], MODE)
+    for other in tl.static_range(1, len(pyramid)):
+        b, use = _decoded(pyramid[other], MODE), number == other
         a = Level(
             tl.where(use, b.height, a.height),
             tl.where(use, b.width, a.width),
@@ -160,13 +172,13 @@ def _column(boxes: tl.tensor, table: Table, row: tl.tensor, column: int, MODE: t
 
 @triton.jit
 def level_number(
-    boxes: tl.tensor, chosen: tl.tensor, table: Table, row: tl.tensor, MODE: tl.constexpr
+    boxes: tl.tensor, levels: tl.tensor, table: Table, row: tl.tensor, MODE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A box's level, whether that is a level at all, and whether the box has one (a negative area has none)."""
     number = tl.zeros_like(row).to(tl.int32)
     good, live = number == 0, number == 0
-    if chosen is not None:
-        given = tl.load(chosen + row * _index(table.level_stride, MODE)).to(tl.int64)
+    if levels is not None:
+        given = tl.load(levels + row * _index(table.level_stride, MODE)).to(tl.int64)
         good = (given >= 0) & (given < len(table.least_areas))
         number = tl.where(good, given, 0).to(tl.int32)
     elif len(table.least_areas) > 1:
@@ -284,8 +296,8 @@ def position(axis: Axis, bin_index: tl.tensor, visit: tl.tensor, MODE: tl.conste
 def _on_map(
     at: tl.tensor, along: tl.tensor, axis: Axis, size: tl.tensor, X: tl.constexpr, MODE: tl.constexpr
 ) -> Sample:
-    BY_LOW: tl.constexpr = MODE.derivative[0 if X else 1]
-    BY_HIGH: tl.constexpr = MODE.derivative[2 if X else 3]
+    BY_LOW: tl.constexpr = MODE.by_x1 if X else MODE.by_y1
+    BY_HIGH: tl.constexpr = MODE.by_x2 if X else MODE.by_y2
     last = (size - 1).to(MODE.real)
     if BY_LOW + BY_HIGH > 0:
         counts = (at >= 0) & (at <= last)

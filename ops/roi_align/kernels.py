@@ -1,7 +1,6 @@
 """The kernels in which a program owns part of one box: both forward kernels, and the backward with atomics.
 
-Pooled arrays come with their strides as (box, channel, bin row, bin column). Programs run through all boxes before they
-move on to the next channels, so the slice of the maps in use stays in L2.
+Programs run through all boxes before they move on to the next channels, so the slice of the maps in use stays in L2.
 """
 
 import triton
@@ -11,6 +10,7 @@ from ..blocks import lanes_last, revealed, widened
 from .geometry import (
     Box,
     Level,
+    Strides,
     Table,
     level_number,
     pick_level,
@@ -28,7 +28,7 @@ from .geometry import (
 @triton.jit
 def load_pooled(
     pooled: tl.tensor,
-    strides: tl.tuple,
+    strides: Strides,
     row: tl.tensor,
     channel: tl.tensor,
     bin_y: tl.tensor,
@@ -37,8 +37,8 @@ def load_pooled(
     MODE: tl.constexpr,
 ) -> tl.tensor:
     """[channels, bins] of a gradient or of winners."""
-    bins = row * strides[0] + widened(bin_y, MODE.wide) * strides[2] + widened(bin_x, MODE.wide) * strides[3]
-    pointers = lanes_last(pooled, channel[:, None] * strides[1] + bins[None, :], not MODE.pooled_channels_last)
+    bins = row * strides.box + widened(bin_y, MODE.wide) * strides.row + widened(bin_x, MODE.wide) * strides.column
+    pointers = lanes_last(pooled, channel[:, None] * strides.channel + bins[None, :], not MODE.pooled_channels_last)
     return tl.load(pointers, mask=mask, other=0)
 
 
@@ -51,10 +51,10 @@ def _pixels(planes: tl.tensor, level: Level, row: tl.tensor, column: tl.tensor, 
 @triton.jit
 def _own_box(
     boxes: tl.tensor,
-    chosen: tl.tensor,
+    levels: tl.tensor,
     maps: tl.tuple,
     table: Table,
-    levels: tl.tuple,
+    pyramid: tl.tuple,
     PARTS: tl.constexpr,
     CHANNELS: tl.constexpr,
     MODE: tl.constexpr,
@@ -63,15 +63,15 @@ def _own_box(
     program, count = tl.program_id(0), revealed(table.count).to(tl.int32)
     row = widened(program // PARTS % count, MODE.wide)
     channel = widened(program // PARTS // count * CHANNELS, MODE.wide)
-    number, good, live = level_number(boxes, chosen, table, row, MODE)
-    level = pick_level(levels, number, MODE)
+    number, good, live = level_number(boxes, levels, table, row, MODE)
+    level = pick_level(pyramid, number, MODE)
     box = read_box(boxes, table, row, level, MODE)
     return program % PARTS, row, channel, box, level, pick_map(maps, number), good & box.good, good & live & box.live
 
 
 @triton.jit
 def _or_nan(values: tl.tensor, good: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
-    if MODE.derivative[0] + MODE.derivative[1] + MODE.derivative[2] + MODE.derivative[3] == 0:
+    if MODE.by_x1 + MODE.by_y1 + MODE.by_x2 + MODE.by_y2 == 0:
         values = tl.where(good, values, float("nan"))
     return values
 
@@ -79,16 +79,16 @@ def _or_nan(values: tl.tensor, good: tl.tensor, MODE: tl.constexpr) -> tl.tensor
 @triton.jit
 def roi_gather_kernel(
     boxes: tl.tensor,
-    chosen: tl.tensor,
+    levels: tl.tensor,
     given: tl.tensor,
     maps: tl.tuple,
     out: tl.tensor,
     winners: tl.tensor,
     table: Table,
-    levels: tl.tuple,
+    pyramid: tl.tuple,
     channels: tl.tensor,
-    given_strides: tl.tuple,
-    out_strides: tl.tuple,
+    given_strides: Strides,
+    out_strides: Strides,
     MODE: tl.constexpr,
     BINS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -96,7 +96,7 @@ def roi_gather_kernel(
     """Forward, in every mode: a program owns BINS bins and CHANNELS channels of a box, and visits each sample."""
     PARTS: tl.constexpr = (MODE.height * MODE.width + BINS - 1) // BINS
     part, row, channel, box, level, data, good, live = _own_box(
-        boxes, chosen, maps, table, levels, PARTS, CHANNELS, MODE
+        boxes, levels, maps, table, pyramid, PARTS, CHANNELS, MODE
     )
     channel, flat = channel + tl.arange(0, CHANNELS), part * BINS + tl.arange(0, BINS)
     bin_y, bin_x = flat // MODE.width, flat % MODE.width
@@ -127,7 +127,8 @@ def roi_gather_kernel(
                 wins = (number == 0) | (~(value <= result) & (result == result))  # the first NaN wins for good
                 result, winner = tl.where(wins, value, result), tl.where(wins, number, winner)
     place = (
-        channel[:, None] * out_strides[1] + (row * out_strides[0] + widened(flat, MODE.wide) * out_strides[3])[None, :]
+        channel[:, None] * out_strides.channel
+        + (row * out_strides.box + widened(flat, MODE.wide) * out_strides.column)[None, :]
     )
     tl.store(out + place, _or_nan(result, good, MODE).to(out.dtype.element_ty), mask=mask)
     if winners is not None:
@@ -137,13 +138,13 @@ def roi_gather_kernel(
 @triton.jit
 def roi_rows_kernel(
     boxes: tl.tensor,
-    chosen: tl.tensor,
+    levels: tl.tensor,
     maps: tl.tuple,
     out: tl.tensor,
     table: Table,
-    levels: tl.tuple,
+    pyramid: tl.tuple,
     channels: tl.tensor,
-    out_strides: tl.tuple,
+    out_strides: Strides,
     MODE: tl.constexpr,
     SAMPLES: tl.constexpr,
     ROWS: tl.constexpr,
@@ -160,13 +161,13 @@ def roi_rows_kernel(
     COLUMNS: tl.constexpr = 32 // LANES
     ACROSS: tl.constexpr = (MODE.width + COLUMNS - 1) // COLUMNS
     part, row, first, box, level, data, good, live = _own_box(
-        boxes, chosen, maps, table, levels, (MODE.height + ROWS - 1) // ROWS * ACROSS, CHANNELS, MODE
+        boxes, levels, maps, table, pyramid, (MODE.height + ROWS - 1) // ROWS * ACROSS, CHANNELS, MODE
     )
     lane = tl.arange(0, 32)
     bin_y, left = part // ACROSS * ROWS + tl.arange(0, ROWS), part % ACROSS * COLUMNS
     lane_bin, bin_x = left + lane // LANES, left + tl.arange(0, COLUMNS)
-    place = row * out_strides[0] + widened(bin_y, MODE.wide)[:, None] * out_strides[2]
-    place += widened(bin_x, MODE.wide)[None, :] * out_strides[3]
+    place = row * out_strides.box + widened(bin_y, MODE.wide)[:, None] * out_strides.row
+    place += widened(bin_x, MODE.wide)[None, :] * out_strides.column
     inside = ((bin_y < MODE.height)[:, None] & (bin_x < MODE.width)[None, :])[None, :, :]
     for start in range(first, tl.minimum(first + CHANNELS, channels), STEP):
         channel = start + tl.arange(0, STEP)
@@ -192,28 +193,28 @@ def roi_rows_kernel(
                     sums = tl.fma(pixels, tl.broadcast_to(weights, sums.shape), sums)
         result = _or_nan(tl.sum(tl.reshape(sums, (STEP, ROWS, COLUMNS, LANES)), 3), good, MODE)
         mask = inside & (channel < channels)[:, None, None]
-        tl.store(out + (channel[:, None, None] * out_strides[1] + place[None, :, :]), result, mask=mask)
+        tl.store(out + (channel[:, None, None] * out_strides.channel + place[None, :, :]), result, mask=mask)
 
 
 @triton.jit
 def roi_scatter_kernel(
     boxes: tl.tensor,
-    chosen: tl.tensor,
+    levels: tl.tensor,
     winners: tl.tensor,
     grad: tl.tensor,
     maps: tl.tuple,
     table: Table,
-    levels: tl.tuple,
+    pyramid: tl.tuple,
     channels: tl.tensor,
-    winner_strides: tl.tuple,
-    grad_strides: tl.tuple,
+    winner_strides: Strides,
+    grad_strides: Strides,
     MODE: tl.constexpr,
     BINS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     """Backward with atomics, into zeroed maps of the summing type: the gather kernel in reverse."""
     PARTS: tl.constexpr = (MODE.height * MODE.width + BINS - 1) // BINS
-    part, row, channel, box, level, data, _, live = _own_box(boxes, chosen, maps, table, levels, PARTS, CHANNELS, MODE)
+    part, row, channel, box, level, data, _, live = _own_box(boxes, levels, maps, table, pyramid, PARTS, CHANNELS, MODE)
     channel, flat = channel + tl.arange(0, CHANNELS), part * BINS + tl.arange(0, BINS)
     bin_y, bin_x = flat // MODE.width, flat % MODE.width
     mask = (channel < channels)[:, None] & (flat < MODE.height * MODE.width)[None, :]

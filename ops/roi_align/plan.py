@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from triton import JITFunction
+
 from ..blocks import TYPES
 from ..launch import Launch, Machine, Plan, cdiv, float_parts, needs_wide_offsets, opaque, power_of_two, size
 from ..primitive import ITEM_SIZE, Array, accumulator
 from ..tile.plan import copy
 from ..tuning import settings
-from .geometry import Level, Mode, Table
+from .geometry import Level, Mode, Strides, Table
 from .kernels import roi_gather_kernel, roi_rows_kernel, roi_scatter_kernel
 from .sampling import caffe_limit, least_areas, tap_polynomials
 from .spec import BackwardOptions, Options, nchw
@@ -18,12 +20,12 @@ from .tile_kernels import IMAGE_LINES, roi_masks_kernel, roi_tiles_kernel
 MASK_LINES = 32
 
 
-def _strides(options: Options, x: Array | None) -> tuple[int, ...] | None:
-    return nchw(options, x.strides) if x else None
+def _strides(options: Options, x: Array | None) -> Strides | None:
+    return Strides(*nchw(options, x.strides)) if x else None
 
 
 def _scene(
-    options: Options, boxes: Array, chosen: Array | None, maps: Sequence[Array], *pooled: Array | None
+    options: Options, boxes: Array, levels: Array | None, maps: Sequence[Array], *pooled: Array | None
 ) -> dict[str, Any]:
     """The arguments that every kernel takes."""
     shapes, strides = [nchw(options, x.shape) for x in maps], [nchw(options, x.strides) for x in maps]
@@ -46,15 +48,18 @@ def _scene(
         taps=4 if options.interpolation == "bicubic" else 2,
         y_taps=tap_polynomials(options, by_y1 + by_y2),
         x_taps=tap_polynomials(options, by_x1 + by_x2),
-        derivative=options.derivative,
+        by_x1=by_x1,
+        by_y1=by_y1,
+        by_x2=by_x2,
+        by_y2=by_y2,
         real=TYPES[real],
         total=TYPES[accumulator(maps[0].dtype)],
-        wide=needs_wide_offsets((boxes, chosen, *maps, *pooled)),
+        wide=needs_wide_offsets((boxes, levels, *maps, *pooled)),
         unit_axis=unit_axis,
         align=align,
         pooled_channels_last=any(x and nchw(options, x.strides)[1] == 1 for x in pooled),
     )
-    levels = tuple(
+    pyramid = tuple(
         Level(
             *map(opaque, (height, width, n // align, c, y // align, x // align)),
             *(float_parts(value, real) for value in (scale, caffe_limit(height, scale), caffe_limit(width, scale))),
@@ -66,11 +71,11 @@ def _scene(
         opaque(shapes[0][0]),
         opaque(boxes.strides[0]),
         opaque(boxes.strides[1]),
-        opaque(chosen.strides[0] if chosen else 0),
+        opaque(levels.strides[0] if levels else 0),
         float_parts(options.pad_ratio, real),
         tuple(float_parts(min(area, 1e38), real) for area in least_areas(options)),
     )
-    return {"boxes": boxes, "table": table, "levels": levels, "MODE": mode}
+    return {"boxes": boxes, "table": table, "pyramid": pyramid, "MODE": mode}
 
 
 def _variant(mode: Mode, dtype: str) -> str:
@@ -78,12 +83,18 @@ def _variant(mode: Mode, dtype: str) -> str:
     return "float64" if dtype == "float64" else f"{'nhwc' if mode.unit_axis == 'c' else 'nchw'}{8 * ITEM_SIZE[dtype]}"
 
 
-def _launch(kernel: Any, programs: int, arguments: dict[str, Any], writes: Sequence[Array], warps: int) -> Launch:
+def _launch(
+    kernel: JITFunction, programs: int, arguments: dict[str, Any], writes: Sequence[Array], warps: int
+) -> Launch:
     return Launch(kernel, programs, arguments, writes, warps, fuse_multiply_add=False)
 
 
 def _by_samples(
-    kernel: Any, tuned: dict[str, int], pooled: Sequence[int], arguments: dict[str, Any], writes: Sequence[Array]
+    kernel: JITFunction,
+    tuned: dict[str, int],
+    pooled: Sequence[int],
+    arguments: dict[str, Any],
+    writes: Sequence[Array],
 ) -> Launch:
     """A gather or a scatter over a pooled array of NCHW shape `pooled`."""
     count, channels, height, width = pooled
@@ -101,16 +112,16 @@ def roi_align(
     options: Options,
     outputs: Sequence[Array],
     boxes: Array,
-    chosen: Array | None,
+    levels: Array | None,
     given: Array | None,
     *maps: Array,
 ) -> Plan:
     out, winners = (*outputs, None)[:2]
     assert out is not None
-    scene = _scene(options, boxes, chosen, maps, out, given)
+    scene = _scene(options, boxes, levels, maps, out, given)
     mode, shape = scene["MODE"], nchw(options, out.shape)
     variant = _variant(mode, maps[0].dtype)
-    arguments = scene | {"chosen": chosen, "maps": maps, "out": out, "out_strides": _strides(options, out)}
+    arguments = scene | {"levels": levels, "maps": maps, "out": out, "out_strides": _strides(options, out)}
     if mode.unit_axis == "x" and not mode.maximum and mode.geometry != "rotated":
         # With a loop over the samples the geometry cannot be hoisted, so more channels must share each trip.
         looping = mode.ratio not in (1, 2)
@@ -140,7 +151,7 @@ def roi_align_backward(
     backward: BackwardOptions,
     outputs: Sequence[Array],
     boxes: Array,
-    chosen: Array | None,
+    levels: Array | None,
     winners: Array | None,
     grad: Array,
 ) -> Plan:
@@ -148,7 +159,7 @@ def roi_align_backward(
     if not size(grad):
         plan.zeroed += outputs
         return plan
-    scene = _scene(options, boxes, chosen, outputs, grad, winners)
+    scene = _scene(options, boxes, levels, outputs, grad, winners)
     mode, pooled = scene["MODE"], nchw(options, grad.shape)
     variant, real = _variant(mode, backward.dtype), accumulator(backward.dtype)
     arguments = scene | {
@@ -181,14 +192,14 @@ def roi_align_backward(
             "CHANNELS": block,
             "ENTRIES": tuned["entries"],
         }
-        first = scene | tiling | {"chosen": chosen, "lines": opaque(lines), "LINES": MASK_LINES}
+        first = scene | tiling | {"levels": levels, "lines": opaque(lines), "LINES": MASK_LINES}
         return plan.add(
             _launch(roi_masks_kernel, masks.shape[1] * cdiv(lines, MASK_LINES), first, (masks,), 4),
             _launch(roi_tiles_kernel, tiles * cdiv(pooled[1], block), arguments, outputs, tuned["warps"]),
         )
     sums = [x if x.dtype == real else plan.allocate(x.shape, real, x.strides) for x in outputs]
     plan.zeroed += sums
-    arguments |= {"chosen": chosen, "maps": tuple(sums)}
+    arguments |= {"levels": levels, "maps": tuple(sums)}
     plan.add(_by_samples(roi_scatter_kernel, settings(machine, "roi_scatter", variant), pooled, arguments, sums))
     for total, out in zip(sums, outputs, strict=True):
         if total is not out:

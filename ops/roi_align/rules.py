@@ -5,7 +5,6 @@ is the same pooling with differentiated weights. So these two primitives hold th
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from ..primitive import Call, Framework, Primitive, Tensor, accumulator, folded, stacked, total
 from . import sampling, spec
@@ -23,7 +22,7 @@ def _moved(options: spec.Options) -> list[spec.Options]:
 def _where(call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The boxes, levels and winners."""
     boxes, levels, winners = call.inputs[:DATA]
-    return boxes, levels, call.outputs[0] if call.outputs else winners
+    return boxes, levels, call.outputs.get("winners", winners)
 
 
 def _filled(xp: Framework, maps: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
@@ -35,7 +34,9 @@ def _pool(xp: Framework, where: Sequence[Tensor], maps: Sequence[Tensor], option
     return xp.call("roi_align", (*where, *maps), options)[0]
 
 
-def _box_gradient(xp: Framework, where: Sequence[Tensor], maps: Any, grad: Tensor, options: spec.Options) -> Tensor:
+def _box_gradient(
+    xp: Framework, where: Sequence[Tensor], maps: Sequence[Tensor], grad: Tensor, options: spec.Options
+) -> Tensor:
     columns = [(_pool(xp, where, maps, moved) * grad).sum((1, 2, 3)) for moved in _moved(options)]
     return xp.np.stack([xp.np.zeros_like(columns[0]), *columns], 1)
 
@@ -66,7 +67,9 @@ def _vjp(xp: Framework, call: Call, needs: Sequence[bool], grad: Tensor, *_: Ten
     return grads
 
 
-def _backward_jvp(xp: Framework, call: Call, along_boxes: Tensor, _: Tensor, __: Tensor, along_grad: Tensor) -> Any:
+def _backward_jvp(
+    xp: Framework, call: Call, along_boxes: Tensor, _: Tensor, __: Tensor, along_grad: Tensor
+) -> list[Tensor]:
     where, options, terms = call.inputs[:DATA], call.options, []
     if along_grad is not None:
         terms.append(xp.call("roi_align_backward", (*where, along_grad), options))
@@ -108,7 +111,7 @@ def _batch(xp: Framework, size: int, options: spec.Options, batched: Sequence[bo
     return [x.reshape((*boxes.shape[:2], *x.shape[1:])) for x in outputs]
 
 
-def _backward_batch(xp: Framework, size: int, options: spec.BackwardOptions, *rest: Any) -> list[Tensor]:
+def _backward_batch(xp: Framework, size: int, options: spec.BackwardOptions, *rest: Tensor) -> list[Tensor]:
     boxes, *others = stacked(xp, size, *rest)
     images = options.sizes[0]
     sizes = tuple(n * size if axis % 4 == 0 else n for axis, n in enumerate(options.sizes))
@@ -127,11 +130,11 @@ PRIMITIVES = (
         jvp=_jvp,
         vjp=_vjp,
         batch=_batch,
-        several_outputs=True,
+        returns=("pooled", "winners"),
+        kept_outputs=("winners",),
         drops_last=lambda options: not options.box_grad,
-        first_kept_output=1,
         verify=sampling.verify,
-        verified=(BOXES, LEVELS),
+        verified=("boxes", "levels"),
     ),
     Primitive(
         "roi_align_backward",
@@ -142,7 +145,7 @@ PRIMITIVES = (
         jvp=_backward_jvp,
         vjp=_backward_vjp,
         batch=_backward_batch,
-        several_outputs=True,
+        returns=("maps[]",),
         drops_last=lambda options: not options.forward.box_grad,
     ),
 )

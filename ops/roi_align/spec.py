@@ -1,7 +1,7 @@
 """Options, checks and output shapes. One pair of primitives serves all four RoI functions."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ MOST_RATIO = 256
 MOST_SIDE = 2**22  # float32 still places a sample within half a pixel
 MOST_PIXELS_FOR_WINNERS = 2**30  # an adaptive maximum numbers its samples in int32
 MOST_MAPS = 16
+Size = int | Sequence[int]
 NO_DERIVATIVE = (0, 0, 0, 0)
 
 
@@ -43,8 +44,8 @@ class BackwardOptions(NamedTuple):
     forward: Options
 
 
-def _bins(output_size: Any) -> tuple[int, int]:
-    pair = (output_size, output_size) if checks.is_integer(output_size) else output_size
+def _bins(output_size: Size) -> tuple[int, int]:
+    pair: object = (output_size, output_size) if checks.is_integer(output_size) else output_size
     pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise TypeError(f"output_size must be an integer or (height, width), got {output_size!r}")
@@ -52,7 +53,7 @@ def _bins(output_size: Any) -> tuple[int, int]:
 
 
 def caffe_options(
-    output_size: Any, spatial_scale: float, pad_ratio: float, interpolation: str, multi_interpolate: bool
+    output_size: Size, spatial_scale: float, pad_ratio: float, interpolation: str, multi_interpolate: bool
 ) -> Options:
     several = checks.flag("multi_interpolate", multi_interpolate)
     reduction = "max" if several else "mean"
@@ -61,14 +62,14 @@ def caffe_options(
 
 
 def rotated_options(
-    output_size: Any, spatial_scale: float, sampling_ratio: int, aligned: bool, clockwise: bool
+    output_size: Size, spatial_scale: float, sampling_ratio: int, aligned: bool, clockwise: bool
 ) -> Options:
     options = box_options(output_size, spatial_scale, sampling_ratio, aligned)
     return options._replace(geometry="rotated", clockwise=checks.flag("clockwise", clockwise))
 
 
 def box_options(
-    output_size: Any,
+    output_size: Size,
     spatial_scale: float,
     sampling_ratio: int,
     aligned: bool,
@@ -91,11 +92,7 @@ def box_options(
     return options
 
 
-def pyramid_options(
-    scales: Sequence[float], canonical_scale: float, canonical_level: float, output_size: Any, *sampling: Any
-) -> Options:
-    """`sampling` are the arguments of `box_options` from the sampling ratio on."""
-    options = box_options(output_size, 1.0, *sampling)
+def over_pyramid(options: Options, scales: Sequence[float], canonical_scale: float, canonical_level: float) -> Options:
     if not isinstance(scales, (list, tuple)):
         raise TypeError(f"scales must be a list of numbers, got {type(scales).__name__}")
     options = options._replace(
@@ -131,20 +128,19 @@ def _joined(xp: Framework, boxes: Sequence[Tensor], images: int, columns: int) -
     return xp.with_image_numbers(boxes if dtypes == {real} else [xp.cast(part, real) for part in boxes])
 
 
-def pool(xp: Framework, features: Sequence[Tensor], boxes: Any, levels: Tensor, options: Options) -> Tensor:
+def pool(xp: Framework, features: Sequence[Tensor], boxes: Tensor, levels: Tensor, options: Options) -> Tensor:
     name = _map_name(len(features))
-    for x in features:
-        checks.array(xp, name, x)
+    features = [checks.array(xp, name, x) for x in features]
     if isinstance(boxes, (list, tuple)):
         images = features[0].shape[0] if features and features[0].ndim else 0
         boxes = _joined(xp, boxes, images, _columns(options) - 1)
-    checks.array(xp, box_name(options), boxes)
+    boxes = checks.array(xp, box_name(options), boxes)
     if levels is not None:
-        checks.array(xp, "levels", levels)
+        levels = checks.array(xp, "levels", levels)
     return xp.call("roi_align", (boxes, levels, None, *features), options)[0]
 
 
-def map_list(features: Any) -> Sequence[Tensor]:
+def map_list(features: Sequence[Tensor]) -> Sequence[Tensor]:
     if not isinstance(features, (list, tuple)):
         raise TypeError(f"features must be a list of maps, got {type(features).__name__}")
     checks.within("the number of maps in features", len(features), 1, MOST_MAPS)

@@ -8,6 +8,7 @@ from .geometry import (
     Axis,
     Box,
     Level,
+    Strides,
     Table,
     level_number,
     pick_level,
@@ -30,21 +31,21 @@ WARP = tl.constexpr(32)  # a block of this size lives in one warp, so searching 
 
 
 @triton.jit
-def _tile_counts(levels: tl.tuple, NUMBER: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+def _tile_counts(pyramid: tl.tuple, NUMBER: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     """How many tiles a map has down and across."""
-    height, width = revealed(levels[NUMBER].height).to(tl.int32), revealed(levels[NUMBER].width).to(tl.int32)
+    height, width = revealed(pyramid[NUMBER].height).to(tl.int32), revealed(pyramid[NUMBER].width).to(tl.int32)
     return tl.cdiv(height, HEIGHT), tl.cdiv(width, WIDTH)
 
 
 @triton.jit
 def _first_lines(
-    levels: tl.tuple, table: Table, number: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    pyramid: tl.tuple, table: Table, number: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The lines of `masks` for a level's first row and first column of tiles."""
     line = tl.minimum(revealed(table.images).to(tl.int32), IMAGE_LINES)
     rows, columns = tl.zeros_like(number), tl.zeros_like(number)
-    for other in tl.static_range(len(levels)):
-        down, across = _tile_counts(levels, other, HEIGHT, WIDTH)
+    for other in tl.static_range(len(pyramid)):
+        down, across = _tile_counts(pyramid, other, HEIGHT, WIDTH)
         rows, columns = tl.where(number == other, line, rows), tl.where(number == other, line + down, columns)
         line += down + across
     return rows, columns
@@ -53,10 +54,10 @@ def _first_lines(
 @triton.jit
 def roi_masks_kernel(
     boxes: tl.tensor,
-    chosen: tl.tensor,
+    levels: tl.tensor,
     masks: tl.tensor,
     table: Table,
-    levels: tl.tuple,
+    pyramid: tl.tuple,
     lines: tl.tensor,
     MODE: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -72,8 +73,8 @@ def roi_masks_kernel(
     words = tl.cdiv(count, WARP)
     word, bit = tl.program_id(0) % words, tl.arange(0, WARP)
     row = widened(tl.minimum(word * WARP + bit, count - 1), MODE.wide)
-    number, good, live = level_number(boxes, chosen, table, row, MODE)
-    level = pick_level(levels, number, MODE)
+    number, good, live = level_number(boxes, levels, table, row, MODE)
+    level = pick_level(pyramid, number, MODE)
     box = read_box(boxes, table, row, level, MODE)
     live = live & good & box.live & (word * WARP + bit < count)
     top, bottom = sample_range(box.y, 0, MODE.height - 1, MODE)
@@ -85,7 +86,7 @@ def roi_masks_kernel(
     first_y, last_y = pixel_range(tl.where(live, top, 0.0), tl.where(live, bottom, 0.0), level.height, MODE)
     first_x, last_x = pixel_range(tl.where(live, left, 0.0), tl.where(live, right, 0.0), level.width, MODE)
     live = live & (first_y <= last_y) & (first_x <= last_x)
-    rows, columns = _first_lines(levels, table, number, HEIGHT, WIDTH)
+    rows, columns = _first_lines(pyramid, table, number, HEIGHT, WIDTH)
     line = (tl.program_id(0) // words * LINES + tl.arange(0, LINES))[:, None]
     on = (line >= (rows + first_y // HEIGHT)[None, :]) & (line <= (rows + last_y // HEIGHT)[None, :])
     on |= (line >= (columns + first_x // WIDTH)[None, :]) & (line <= (columns + last_x // WIDTH)[None, :])
@@ -248,15 +249,15 @@ def _add_entries(
 
 @triton.jit
 def _own_tile(
-    levels: tl.tuple, images: tl.tensor, tile: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+    pyramid: tl.tuple, images: tl.tensor, tile: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A tile's level, image, top and left. The coarsest map, whose tiles have the most boxes, starts first."""
-    number, place = tl.zeros_like(tile) + (len(levels) - 1), tile
+    number, place = tl.zeros_like(tile) + (len(pyramid) - 1), tile
     down, across = tl.zeros_like(tile), tl.zeros_like(tile)
-    for coarse in tl.static_range(len(levels)):
-        rows, columns = _tile_counts(levels, len(levels) - 1 - coarse, HEIGHT, WIDTH)
+    for coarse in tl.static_range(len(pyramid)):
+        rows, columns = _tile_counts(pyramid, len(pyramid) - 1 - coarse, HEIGHT, WIDTH)
         reached = tile >= 0
-        number, place = tl.where(reached, len(levels) - 1 - coarse, number), tl.where(reached, tile, place)
+        number, place = tl.where(reached, len(pyramid) - 1 - coarse, number), tl.where(reached, tile, place)
         down, across = tl.where(reached, rows, down), tl.where(reached, columns, across)
         tile -= images * rows * columns
     return number, place // (down * across), place // across % down * HEIGHT, place % across * WIDTH
@@ -270,10 +271,10 @@ def roi_tiles_kernel(
     grad: tl.tensor,
     maps: tl.tuple,
     table: Table,
-    levels: tl.tuple,
+    pyramid: tl.tuple,
     channels: tl.tensor,
-    winner_strides: tl.tuple,
-    grad_strides: tl.tuple,
+    winner_strides: Strides,
+    grad_strides: Strides,
     MODE: tl.constexpr,
     OPERAND: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -290,10 +291,10 @@ def roi_tiles_kernel(
     channel_blocks = tl.cdiv(channels, CHANNELS)
     channel = widened(tl.program_id(0) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS), MODE.wide)
     images, count = revealed(table.images).to(tl.int32), revealed(table.count).to(tl.int32)
-    number, image, top, left = _own_tile(levels, images, tl.program_id(0) // channel_blocks, HEIGHT, WIDTH)
-    level = pick_level(levels, number, MODE)
+    number, image, top, left = _own_tile(pyramid, images, tl.program_id(0) // channel_blocks, HEIGHT, WIDTH)
+    level = pick_level(pyramid, number, MODE)
     pixel_y, pixel_x = top + tl.arange(0, HEIGHT * WIDTH) // WIDTH, left + tl.arange(0, HEIGHT * WIDTH) % WIDTH
-    first_row, first_column = _first_lines(levels, table, number, HEIGHT, WIDTH)
+    first_row, first_column = _first_lines(pyramid, table, number, HEIGHT, WIDTH)
     words = tl.cdiv(count, WARP)
     by_image, by_row = (
         masks + (image % IMAGE_LINES).to(tl.int64) * words,

@@ -10,6 +10,8 @@ from torch import Tensor
 from tricaffe.ops import checks
 from tricaffe.ops.margin import spec as margin_spec
 
+from .._private import Movable
+
 
 class Layer(torch.nn.Module):
     """Keeps each option as an attribute, and shows them all in its repr."""
@@ -20,8 +22,11 @@ class Layer(torch.nn.Module):
         for name, value in options.items():
             setattr(self, name, _plain(value))
 
+    def _keywords(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._options}
+
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={_shown(getattr(self, name))}" for name in self._options)
+        return ", ".join(f"{name}={_shown(value)}" for name, value in self._keywords().items())
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
@@ -42,7 +47,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, (np.generic, np.ndarray)) else value
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, Tensor):  # its values may be on a GPU
         return f"<tensor of shape {list(value.shape)}>"
     if isinstance(value, tuple) and len(value) > 16:
@@ -50,14 +55,14 @@ def _shown(value: Any) -> str:
     return repr(value)
 
 
-class MarginLayer(Layer):
+class MarginLayer(Layer, Movable):
     """A layer whose margins and scale may be assigned at any time.
 
     torch.compile recompiles when a float attribute changes, so each such float has a twin, a 0-d tensor, which compiled
     code reads instead. The twins are no buffers: `half()` would round them, and DDP would broadcast them.
     """
 
-    _scheduled: ClassVar[dict[str, Callable[[str, Any], float]]] = {
+    _scheduled: ClassVar[dict[str, Callable[[str, float], float]]] = {
         "margin": margin_spec.angle,
         "cos_margin": checks.real,
         "scale": checks.real,
@@ -91,9 +96,8 @@ class MarginLayer(Layer):
         for name in list(self._twins):
             self._make_twin(name)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self._move_twins(fn(self._place).device)
-        return super()._apply(fn, recurse)
+    def _moving(self, convert: Callable[[Tensor], Tensor]) -> None:
+        self._move_twins(convert(self._place).device)
 
     def _value(self, name: str, beside: Tensor, override: float | Tensor | None = None) -> float | Tensor:
         if override is not None:

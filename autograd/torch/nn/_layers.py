@@ -1,7 +1,7 @@
 """The modules without state. Each calls the function of the same name."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Power(Layer):
         super().__init__(**power_spec.options(power, scale, shift)._asdict())
 
     def forward(self, x: Tensor) -> Tensor:
-        return functions.power(x, self.power, self.scale, self.shift)
+        return functions.power(x, **self._keywords())
 
 
 class Tile(Layer):
@@ -42,7 +42,7 @@ class Tile(Layer):
         super().__init__(**tile_spec.options(tiles, axis)._asdict())
 
     def forward(self, x: Tensor) -> Tensor:
-        return functions.tile(x, self.tiles, self.axis)
+        return functions.tile(x, **self._keywords())
 
 
 class BucketOneHot(Layer):
@@ -68,13 +68,13 @@ class BucketOneHot(Layer):
         super().__init__(bins=options.edges or options.bins, min=min, max=max, axis=axis, min_axes=min_axes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functions.bucket_one_hot(x, self.bins, self.min, self.max, axis=self.axis, min_axes=self.min_axes)
+        return functions.bucket_one_hot(x, **self._keywords())
 
 
 class CosinAddm(MarginLayer):
     """Caffe's CosinAddm. In eval mode it is the identity, and needs no labels, unless `transform_test` is set."""
 
-    _scheduled: ClassVar[dict[str, Callable[[str, Any], float]]] = {"m": margin_spec.angle}
+    _scheduled: ClassVar[dict[str, Callable[[str, float], float]]] = {"m": margin_spec.angle}
     m: float | Tensor
     transform_test: bool
 
@@ -161,16 +161,7 @@ class CaffeRoIAlign(Layer):
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
-        return functions.caffe_roi_align(
-            input,
-            rois,
-            self.output_size,
-            self.spatial_scale,
-            self.pad_ratio,
-            self.interpolation,
-            self.multi_interpolate,
-            memory_format=self.memory_format,
-        )
+        return functions.caffe_roi_align(input, rois, **self._keywords())
 
 
 class RoIAlign(Layer):
@@ -215,19 +206,7 @@ class RoIAlign(Layer):
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
-        return functions.roi_align(
-            input,
-            rois,
-            self.output_size,
-            self.spatial_scale,
-            self.sampling_ratio,
-            self.aligned,
-            interpolation=self.interpolation,
-            pad_ratio=self.pad_ratio,
-            reduction=self.reduction,
-            box_grad=self.box_grad,
-            memory_format=self.memory_format,
-        )
+        return functions.roi_align(input, rois, **self._keywords())
 
 
 class RoIAlignRotated(Layer):
@@ -261,13 +240,4 @@ class RoIAlignRotated(Layer):
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
-        return functions.roi_align_rotated(
-            input,
-            rois,
-            self.output_size,
-            self.spatial_scale,
-            self.sampling_ratio,
-            self.aligned,
-            self.clockwise,
-            memory_format=self.memory_format,
-        )
+        return functions.roi_align_rotated(input, rois, **self._keywords())

@@ -143,7 +143,7 @@ class ArcFaceLoss(_MarginLoss):
 class CosFaceLoss(_MarginLoss):
     """As `ArcFaceLoss`, but `margin` is taken off the label's cosine, and no angle is added."""
 
-    _scheduled: ClassVar[dict[str, Callable[[str, Any], float]]] = {"margin": checks.real, "scale": checks.real}
+    _scheduled: ClassVar[dict[str, Callable[[str, float], float]]] = {"margin": checks.real, "scale": checks.real}
 
     def __init__(
         self,

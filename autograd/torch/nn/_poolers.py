@@ -62,9 +62,10 @@ class MultiScaleRoIAlign(Layer, TorchvisionMultiScale):
     ) -> None:
         if not isinstance(featmap_names, (list, tuple)):
             raise TypeError(f"featmap_names must be a list of names, got {featmap_names!r}")
-        pyramid = () if scales is None else scales, canonical_scale, canonical_level
-        sampling = sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
-        options = roi_spec.pyramid_options(*pyramid, output_size, *sampling)
+        options = roi_spec.box_options(
+            output_size, 1.0, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
+        )
+        options = roi_spec.over_pyramid(options, () if scales is None else scales, canonical_scale, canonical_level)
         super().__init__(
             featmap_names=list(featmap_names),
             output_size=(options.height, options.width),

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from tricaffe.ops import checks
 from tricaffe.ops.margin import spec as margin_spec
@@ -18,6 +17,7 @@ from tricaffe.ops.registry import PRIMITIVES
 from .._executor import common_device
 from .._framework import XP, describe
 from .._functions import autocast_type
+from .._private import parameters_under_ddp
 from ._sharded_collectives import agree, gather
 from ._sharded_state import Layout, hook_optimizer
 
@@ -69,12 +69,18 @@ class ShardedArcFaceLoss(torch.nn.Module):
         self._options()
         checks.within("num_classes", num_classes, 1, spec.MOST_CENTRES // sub_centers * self._group.size())
         checks.within("embedding_size", embedding_size, 1, spec.MOST_DEPTH)
-        margin_spec.parameters(XP, torch.empty(0), margin, cos_margin, scale)
+        margin_spec.parameters(XP, torch.empty(0), margin_spec.Values(margin, cos_margin, scale))
         self._split = shards.Split(self.num_classes, -(-self.num_classes // self._group.size()))
         rows = len(self.local_classes) * sub_centers
         self.weight = torch.nn.Parameter(torch.empty(rows, embedding_size, device=device, dtype=dtype))
         checks.dtype("weight", describe(self.weight))
         self.reset_parameters()
+        self._hook_state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_hooked" not in state:
+            self._hook_state_dict()
 
     @property
     def local_classes(self) -> range:
@@ -131,14 +137,13 @@ class ShardedArcFaceLoss(torch.nn.Module):
 
     def _checked(self, embeddings: Tensor, labels: Tensor, values: list[Any]) -> dict[str, str]:
         """Check this rank's call, and return what all ranks must have in common."""
-        around = DistributedDataParallel._active_ddp_module
-        if around is not None and any(parameter is self.weight for parameter in around._module_parameters):
+        if any(parameter is self.weight for parameter in parameters_under_ddp()):
             raise ValueError("ShardedArcFaceLoss must stay outside DistributedDataParallel, which mixes up its shards")
         options = self._options()
         checks.shape("weight", describe(self.weight), len(self.local_classes) * self.sub_centers, self.embedding_size)
         one_class = self.weight.new_empty(self.sub_centers, self.embedding_size)  # a shard may have none
-        arrays = shards.checked_values(XP, embeddings, one_class, labels, values, options)
-        common_device(PRIMITIVES["margin_cross_entropy"], (embeddings, self.weight, labels, *arrays))
+        inputs = shards.checked(XP, embeddings, one_class, labels, margin_spec.Values(*values), options)
+        common_device(PRIMITIVES["margin_cross_entropy"], inputs)
         if checks.value_checks_on(default=labels.is_cpu):
             margin_spec.verify_labels(labels.cpu().numpy(), self.num_classes)
         facts = {name: getattr(self, name) for name in (*_SETTINGS, "training")}
@@ -195,16 +200,20 @@ class ShardedArcFaceLoss(torch.nn.Module):
         centres = self.weight.unflatten(0, (count, self.sub_centers)).index_select(0, chosen).flatten(0, 1)
         return centres, torch.where(here, torch.searchsorted(chosen, labels), labels), sum(sizes)
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars:
-            destination[f"{prefix}weight"] = self._layout.distributed(self.weight.detach())
+    def _hook_state_dict(self) -> None:
+        self.register_state_dict_post_hook(_distribute_weight)
+        self.register_load_state_dict_pre_hook(_take_own_shard)
+        self._hooked = True
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        key = f"{prefix}weight"
-        if isinstance(state_dict.get(key), Tensor):
-            state_dict = {**state_dict, key: self._layout.local(key, state_dict[key])}
-        super()._load_from_state_dict(state_dict, prefix, *args)
+
+def _distribute_weight(head: ShardedArcFaceLoss, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    if state[f"{prefix}weight"] is not head.weight:  # which it is under `keep_vars`
+        state[f"{prefix}weight"] = head._layout.distributed(head.weight.detach())
+
+
+def _take_own_shard(head: ShardedArcFaceLoss, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    if isinstance(state.get(key := f"{prefix}weight"), Tensor):
+        state[key] = head._layout.local(key, state[key])
 
 
 def _described(value: Any) -> str:

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .._private import timeout_of
+
 _HOSTS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
@@ -22,8 +24,7 @@ def _hosts(group: Any) -> Any:
     """
     if group not in _HOSTS:
         store = dist.PrefixStore("tricaffe", group.get_group_store())
-        timeout = group._get_backend(group._device_types[0]).options._timeout
-        _HOSTS[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout)
+        _HOSTS[group] = dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout_of(group))
     return _HOSTS[group]
 
 

@@ -1,0 +1,49 @@
+"""Every private PyTorch name that tricaffe uses. One that a release has dropped is None here, and its users go on."""
+
+import datetime
+import pkgutil
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+class ForwardMode(NamedTuple):
+    """What it takes to build an Autograd kernel as PyTorch builds its own."""
+
+    Function: Any = _find("torch.autograd.function:_SingleLevelFunction")
+    allow_function: Any = _find("torch._functorch.utils:enable_single_level_autograd_function")
+    is_enabled: Any = _find("torch._C:_is_fwd_grad_enabled")
+    set_enabled: Any = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+    below_autograd: Any = _find("torch._C:_AutoDispatchBelowAutograd")
+    keys_below_autograd: Any = _find("torch._C:_after_autograd_keyset")
+
+
+def parameters_under_ddp() -> Iterable[torch.Tensor]:
+    """Those that the DistributedDataParallel whose forward is running keeps in step."""
+    return getattr(_find("torch.nn.parallel:DistributedDataParallel._active_ddp_module"), "_module_parameters", ())
+
+
+def timeout_of(group: Any) -> datetime.timedelta:
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except AttributeError:
+        return torch.distributed.constants.default_pg_timeout
+
+
+class Movable(torch.nn.Module):
+    """A module that hears when `to`, `cuda` or the like is called on it or on a model around it."""
+
+    def _moving(self, convert: Any) -> None:
+        """`convert` is what each parameter goes through."""
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        self._moving(fn)
+        return super()._apply(fn, *args, **kwargs)
