@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import types
 
 import pytest
 import torch
@@ -181,3 +182,35 @@ def test_every_name_of_a_matmul_precision_counts(allowed, names):
     for name in names:
         with jax.default_matmul_precision(name):
             assert f"tf32={allowed}" in str(jax.make_jaxpr(lambda *x: case.call(API, *x))(*map(to_jax, case.inputs())))
+
+
+def test_the_loss_keeps_one_copy_of_its_scratch_on_a_gpu(monkeypatch):
+    """XLA plans the buffers of the GPU's lowering, in which callbacks stand in for the launches."""
+    from jax.experimental.buffer_callback import buffer_callback
+
+    from tricaffe.jax import _executor
+    from tricaffe.ops.margin_loss import spec
+    from tricaffe.ops.registry import PRIMITIVES
+
+    def stand_in(launch, machine, buffers, writes):
+        used = {}
+        launch.bound(lambda array: used.setdefault(array.slot))
+        read = [slot for slot in used if slot in buffers]
+        aliases = {read.index(x.slot): i for i, x in enumerate(writes) if x.slot in buffers}
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in writes]
+        results = buffer_callback(print, shapes, input_output_aliases=aliases)(*[buffers[slot] for slot in read])
+        return {x.slot: result for x, result in zip(writes, results, strict=True)}
+
+    def backward(*arrays):
+        options = spec.BackwardOptions(True, True, spec.options("linear", False, 1, 0.0, "mean"))
+        present = (True,) * len(arrays) + (False,)
+        primitive = PRIMITIVES["margin_cross_entropy_backward"]
+        return _executor.run_on_gpu(primitive, *arrays, options=options, present=present, tf32=False)
+
+    monkeypatch.setitem(sys.modules, "tricaffe.jax._triton", types.SimpleNamespace(triton_call=stand_in))
+    rows, classes = 1024, 2_059_906
+    shapes = [((rows, 512), "bfloat16"), ((classes, 512), "bfloat16"), ((rows,), "int32")]
+    shapes += [(shape, "float32") for shape in ((), (), (), (rows,), (classes,), (1,), (rows,))]
+    with jax_on("cpu"):
+        compiled = jax.jit(backward).lower(*(jax.ShapeDtypeStruct(*x) for x in shapes)).compile()
+    assert 100e6 < compiled.memory_analysis().temp_size_in_bytes < 170e6

@@ -151,7 +151,7 @@ def backward_outputs(options: BackwardOptions, *arrays: Array | None) -> Gradien
     results = outputs(options.forward, *given)
     for name, x in upstream._asdict().items():
         if x is not None:
-            expected: Output = results._asdict().get(name, results.losses)
+            expected = getattr(results, name if name in Results._fields else "losses")
             checks.dtype(name, x, (expected.dtype,))
             checks.shape(name, x, *expected.shape)
     embeddings = Output(given.embeddings.shape if options.for_embeddings else (0,), given.embeddings.dtype)
