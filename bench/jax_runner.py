@@ -15,7 +15,8 @@ from torch import Tensor
 import tricaffe.jax as tj
 
 from . import timing
-from .runner import Row, Trial
+from .store import Row
+from .trial import Trial
 
 COPIED_BYTES = 2**31  # bounds the copies of the inputs
 

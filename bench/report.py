@@ -11,7 +11,7 @@ from tricaffe.torch._executor import plan_of
 from tricaffe.torch._framework import XP
 
 from .cases import Case
-from .runner import Trial
+from .trial import Trial
 
 # Per multiprocessor, on sm_90.
 REGISTERS, SHARED_BYTES, WARPS, BLOCKS = 65536, 228 * 1024, 64, 32

@@ -18,7 +18,7 @@ from tricaffe.torch._executor import machine_of
 
 from . import report, timing
 from .cases import Case, suite
-from .runner import Trial, WrongResultError
+from .trial import Trial, WrongResultError
 
 Entries = dict[str, dict[str, int]]
 WORTH_CHANGING = 0.99

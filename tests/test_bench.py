@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from bench import cases, overhead, publish, runner, store
+from bench import cases, overhead, publish, runner, store, trial
 
 HEAD = {"hardware": "abacus", "device": "cpu", "versions": {}}
 
@@ -39,7 +39,7 @@ def test_a_quick_run_stores_every_op_with_its_environment(tmp_path):
 def test_a_wrong_result_is_not_timed():
     case = cases.suite("quick")[0]
     wrong = dataclasses.replace(case, ours=lambda api, x: case.ours(api, x) * 1.001)
-    with pytest.raises(runner.WrongResultError):
+    with pytest.raises(trial.WrongResultError):
         next(runner.measure(wrong, "cpu", compiled=False, in_jax=False, budget=0))
 
 
