@@ -202,6 +202,7 @@ def _loss(rows: int, classes: int, dtype: torch.dtype, depth: int = 512, autocas
         weight = _random((classes * subs, depth), torch.float32 if autocast else dtype, device, -0.02, 0.02)
         return [_random((rows, depth), dtype, device), weight, torch.randint(classes, (rows,)).to(device)]
 
+    has_fused_peer = subs == 1 and hasattr(torch.nn, "LinearCrossEntropyOptions")  # not in PyTorch 2.11
     return Case(
         "margin_cross_entropy",
         f"{rows}x{classes}" + (f"x{subs}" if subs > 1 else "") + (" float32-weight" if autocast else ""),
@@ -209,6 +210,7 @@ def _loss(rows: int, classes: int, dtype: torch.dtype, depth: int = 512, autocas
         make,
         lambda api, *x: api.margin_cross_entropy(*x, formulas.MARGIN, scale=formulas.SCALE, sub_centers=subs),
         functools.partial(formulas.margin_cross_entropy, subs=subs),
+        peers={"linear_cross_entropy": formulas.linear_cross_entropy} if has_fused_peer else {},
         reference=functools.partial(formulas.margin_cross_entropy_by_rows, subs=subs),
         passes=("both",),
         product_flops=2 * rows * classes * subs * depth,

@@ -73,6 +73,18 @@ def margin_cross_entropy_by_rows(embeddings: Tensor, weight: Tensor, labels: Ten
     return torch.stack(parts).sum()
 
 
+def linear_cross_entropy(embeddings: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """PyTorch's own fused loss, on the scaled cosines.
+
+    It cannot change the label's logit, so it runs without the margin. That is less work than ours, in its favour.
+    Its default chunks save memory at the cost of time (2 rows each at 1,024 x 360,232), so it gets large ones.
+    """
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=min(len(labels), 1024), chunking_method=None)
+    with torch.autocast(weight.device.type, enabled=False):  # both operands take the embeddings' type, as in ours
+        rows, centres = SCALE * functional.normalize(embeddings), functional.normalize(weight).to(embeddings.dtype)
+        return functional.linear_cross_entropy(rows, centres, labels, options=options)
+
+
 def sampled(x: Tensor, image: Tensor, at_y: Tensor, at_x: Tensor) -> Tensor:
     """Bilinear samples [K, C, h, w] at positions [K, h, w] inside the map."""
     height, width = x.shape[2:]

@@ -11,7 +11,7 @@ from . import store
 
 ROOT = Path(__file__).parents[1]
 Row = dict[str, Any]
-PEERS = ("compiled", "eager", "torchvision", "grid_sample")
+PEERS = ("compiled", "linear_cross_entropy", "eager", "torchvision", "grid_sample")
 HEADLINES = {
     "roi_align P2 1024x7x7 NCHW float32": "RoIAlign, float32 NCHW",
     "roi_align P2 1024x7x7 NHWC bf16": "RoIAlign, bf16 channels-last",

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from bench import cases, overhead, publish, runner, store, trial
 
@@ -43,12 +44,25 @@ def test_a_wrong_result_is_not_timed():
         next(runner.measure(wrong, "cpu", compiled=False, in_jax=False, budget=0))
 
 
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "linear_cross_entropy"), reason="needs a newer PyTorch")
+@pytest.mark.filterwarnings("error:linear_cross_entropy")  # it warns when it falls back to the unfused formula
+@pytest.mark.parametrize("autocast", [False, True])
+def test_pytorchs_fused_loss_is_ours_without_the_margin(monkeypatch, autocast):
+    monkeypatch.setattr(cases.formulas, "MARGIN", 0.0)
+    loss = trial.Trial(cases._loss(8, 300, torch.bfloat16 if autocast else torch.float32, 32, autocast), "cpu")
+    peer = loss.both(loss.peers()["linear_cross_entropy"])
+    torch.testing.assert_close(
+        peer[0].float(), loss.forward(loss.ours).detach(), rtol=0.02 if autocast else 1e-5, atol=0
+    )
+    assert all(grad.any() for grad in peer[1:])
+
+
 def test_a_peer_that_runs_out_of_memory_is_recorded():
     def greedy(x):
-        raise runner.torch.OutOfMemoryError
+        raise torch.OutOfMemoryError
 
     case = cases.suite("quick")[0]
-    case = dataclasses.replace(case, peers={"greedy": greedy}, reference=lambda x: case.formula(runner.torch, x))
+    case = dataclasses.replace(case, peers={"greedy": greedy}, reference=lambda x: case.formula(torch, x))
     rows = list(runner.measure(case, "cpu", compiled=False, in_jax=False, budget=0))
     assert {row["by"] for row in rows if row.get("out_of_memory")} == {"greedy"}
 
@@ -58,7 +72,7 @@ def test_the_gpus_way_of_timing_jax_and_its_lack_of_memory(monkeypatch):
     monkeypatch.setattr(jax_runner, "_timed_on_cpu", jax_runner._timed_on_gpu)
 
     def greedy(np, x):
-        if np is not runner.torch:
+        if np is not torch:
             raise jax_runner.jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return case.formula(np, x)
 
