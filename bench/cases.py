@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 import tricaffe.torch as tc
 
 from . import formulas
+from .formulas import Array
 
 SUITES = ("headline", "sweep", "cpu", "quick")
 STREAMING = ("power", "tile", "bucket_one_hot", "angular_margin")
@@ -27,8 +28,8 @@ class Case:
     label: str
     dtype: torch.dtype
     make: Callable[[str], list[Tensor]]  # inputs on a device; those that require a gradient come first
-    ours: Callable[..., Any]  # (tricaffe.torch or tricaffe.jax, *inputs)
-    formula: Callable[..., Any] | None = None  # (torch or jax.numpy, *inputs): timed eager, compiled and under jit
+    ours: Callable[..., Array]  # (tricaffe.torch or tricaffe.jax, *inputs)
+    formula: Callable[..., Array] | None = None  # (torch or jax.numpy, *inputs): timed eager, compiled and under jit
     peers: dict[str, Callable[..., Tensor]] = field(default_factory=dict)
     reference: Callable[..., Tensor] | None = None  # on float32 inputs; by default the first peer or the formula
     passes: tuple[str, ...] = ("forward", "backward")
@@ -118,7 +119,7 @@ def _map(shape: tuple[int, ...], dtype: torch.dtype, nhwc: bool, device: str) ->
     return torch.empty(shape, dtype=dtype, device=device, memory_format=layout).normal_().requires_grad_()
 
 
-def _keywords(api: Any, nhwc: bool) -> dict[str, Any]:
+def _keywords(api: ModuleType, nhwc: bool) -> dict[str, str]:
     return {} if api is tc else {"layout": "NHWC" if nhwc else "NCHW"}
 
 
@@ -133,7 +134,8 @@ def _single_map(
     stride: int = 4,
     sides: tuple[float, float] = (56, 112),
     objects: int = 8,
-    **fields: Any,
+    deterministic: bool = False,
+    in_jax: bool = True,
 ) -> Case:
     def make(device: str) -> list[Tensor]:
         image = shape[2] * stride, shape[3] * stride
@@ -147,14 +149,15 @@ def _single_map(
     label = f"{name} {boxes}x{bins}x{bins} {'NHWC' if nhwc else 'NCHW'}"
     return Case(
         "roi_align",
-        label + (" deterministic" if fields.get("deterministic") else ""),
+        label + (" deterministic" if deterministic else ""),
         dtype,
         make,
         lambda api, x, rois: api.roi_align(x, rois, bins, 1 / stride, ratio, **_keywords(api, nhwc)),
         peers={"torchvision": torchvision},
         passes=("forward", "both"),
         autocast=dtype != torch.float32,
-        **fields,
+        deterministic=deterministic,
+        in_jax=in_jax,
     )
 
 

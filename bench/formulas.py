@@ -2,25 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+Array = Any  # of the framework that `np` names, which a type cannot say
 MARGIN, SCALE = 0.5, 64.0
 POWER_SCALE, POWER_SHIFT = 0.75, 0.25
 
 
-def power(np: Any, x: Any, exponent: float) -> Any:
+def power(np: ModuleType, x: Array, exponent: float) -> Array:
     return (POWER_SHIFT + POWER_SCALE * x) ** exponent
 
 
-def tile(np: Any, x: Any, tiles: int) -> Any:
+def tile(np: ModuleType, x: Array, tiles: int) -> Array:
     return np.tile(x, (1, tiles, 1))
 
 
-def bucket_one_hot(np: Any, x: Any, bins: int) -> Any:
+def bucket_one_hot(np: ModuleType, x: Array, bins: int) -> Array:
     """Equal buckets on [-1, 1]. The second term is zero, and carries the surrogate gradient."""
     if np is torch:
         bucket = ((x.detach().double() + 1) * (bins / 2)).floor().clamp(0, bins - 1).int()
@@ -33,7 +35,7 @@ def bucket_one_hot(np: Any, x: Any, bins: int) -> Any:
     return hot + (2 * hot - 1) * (zero / bins)[..., None]
 
 
-def angular_margin(np: Any, cosine: Any, labels: Any) -> Any:
+def angular_margin(np: ModuleType, cosine: Array, labels: Array) -> Array:
     c = cosine.gather(1, labels[:, None]).float() if np is torch else np.take_along_axis(cosine, labels[:, None], 1)
     c = c if np is torch else c.astype("float32")
     turned = c * math.cos(MARGIN) - np.sqrt(np.clip(1 - c * c, 1e-12, 1)) * math.sin(MARGIN)
@@ -43,14 +45,14 @@ def angular_margin(np: Any, cosine: Any, labels: Any) -> Any:
     return SCALE * np.where(labels[:, None] == np.arange(cosine.shape[1]), target.astype(cosine.dtype), cosine)
 
 
-def _nearest(np: Any, cosine: Any, subs: int) -> Any:
+def _nearest(np: ModuleType, cosine: Array, subs: int) -> Array:
     if subs == 1:
         return cosine
     by_class = cosine.reshape(len(cosine), -1, subs)
     return by_class.max(2).values if np is torch else by_class.max(2)
 
 
-def margin_cross_entropy(np: Any, embeddings: Any, weight: Any, labels: Any, subs: int = 1) -> Any:
+def margin_cross_entropy(np: ModuleType, embeddings: Array, weight: Array, labels: Array, subs: int = 1) -> Array:
     if np is torch:
         cosine = functional.linear(functional.normalize(embeddings), functional.normalize(weight))
         return functional.cross_entropy(angular_margin(np, _nearest(np, cosine, subs), labels).float(), labels)

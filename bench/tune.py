@@ -8,7 +8,7 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -137,7 +137,7 @@ def _objection(search: Search, entries: Entries, machine: Machine, shared_bytes:
     return ""
 
 
-def _score(trials: Sequence[tuple[Trial, Any]], direction: str) -> list[float]:
+def _score(trials: Sequence[tuple[Trial, list[torch.Tensor]]], direction: str) -> list[float]:
     """Each case's time in microseconds. Every tuned kernel is deterministic, so a bit that moves is a race."""
     times = []
     for trial, expected in trials:
@@ -165,7 +165,7 @@ def tune(pattern: str) -> None:
             trials = [(trial, trial.expected()) for trial in (Trial(case, "cuda") for case in _cases(search))]
             best, winner = float("inf"), {}
             for point, future in zip([{}, *search.candidates], futures, strict=True):
-                outcome: Any = future.result()
+                outcome: str | list[float] = future.result()
                 if not outcome:
                     try:
                         with tuning.overridden({search.key: point}):
