@@ -6,12 +6,14 @@ import multiprocessing
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
+
+from tricaffe.ops.launch import Machine
 
 from . import runner, store
 from .cases import SUITES, Case, suite
@@ -21,6 +23,7 @@ COMMANDS = {
     "report": "registers, spills, shared memory and access widths on sm_90; needs no GPU",
     "traffic": "the bytes that each kernel asks for, beside the floor; needs no GPU",
     "overhead": "our Python time per call, without the launches; needs no GPU",
+    "fingerprint": "a hash of what each row launches, to compare before and after an edit; needs no GPU",
     "tune": "try block sizes on this GPU and update ops/tuning.json",
     "compare": "list regressions between two result files",
     "publish": "write the docs' tables and chart from the stored results",
@@ -37,11 +40,13 @@ def parser() -> argparse.ArgumentParser:
     p.add_argument(
         "-k", "--filter", default="", help="a regular expression for case names (for tune: table keys, by commas)"
     )
-    p.add_argument("--suite", choices=SUITES, help="default: sweep on a GPU, cpu otherwise; headline for report")
+    p.add_argument("--suite", choices=SUITES, help="default: sweep on a GPU, cpu otherwise; headline for the reports")
     p.add_argument("--quick", action="store_true", help="tiny shapes and no torch.compile, stored under out/")
     p.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if gpu else "cpu")
     p.add_argument("--no-compile", action="store_true", help="leave out the torch.compile peers")
     p.add_argument("--no-jax", action="store_true", help="leave out the JAX rows")
+    p.add_argument("--arch", default=Machine().arch, help="for fingerprint: the GPU's architecture")
+    p.add_argument("--processors", type=int, default=Machine().processors, help="for fingerprint: how many it has")
     p.add_argument("--output", type=Path, help="for run, by default bench/results/<hardware>.jsonl")
     p.add_argument("--threshold", type=float, default=0.05, help="for compare: the slowdown that counts")
     return p
@@ -52,6 +57,13 @@ def selected(args: argparse.Namespace, default: str) -> list[Case]:
     if not cases:
         sys.exit(f"no case matches {args.filter!r}")
     return cases
+
+
+def add_fingerprints(writer: store.Writer, case: Case, rows: list[store.Row]) -> None:
+    from .fingerprint import of_row
+
+    for row in rows:
+        writer.add(row | {"fingerprint": of_row(case, row["pass"], row["by"], Machine(**writer.head["machine"]))})
 
 
 def run(args: argparse.Namespace) -> int:
@@ -66,13 +78,18 @@ def run(args: argparse.Namespace) -> int:
                 job.exception()  # a real fault shows again below
     wrong = 0
     for case in tqdm(cases, "timing", disable=None):
+        ours = []
         try:
             for row in runner.measure(case, args.device, compiled, in_jax, budget=0.01 if args.quick else 0.1):
                 writer.add(row)
                 time = store.clock(row)
                 result = f"{time['ms']:9.4f} ms" if time else "out of memory"
                 share = f"{row['of_ceiling']:5.0%} of the ceiling" if "of_ceiling" in row else ""
-                tqdm.write(f"{case.name:58} {row['pass']:8} {row['by']:12} {result} {share}")
+                tqdm.write(f"{case.name:58} {row['pass']:8} {row['by']:20} {result} {share}")
+                if row["by"] in store.OURS:
+                    ours.append(row)
+            if "machine" in head:  # after the timings are saved, so that a failure here loses none
+                add_fingerprints(writer, case, ours)
         except Exception as error:  # GPU time is scarce: go on to the other cases
             wrong += 1
             tqdm.write(f"FAILED {case.name}: {type(error).__name__}: {error}")
@@ -81,12 +98,15 @@ def run(args: argparse.Namespace) -> int:
     return int(wrong > 0)
 
 
-def listing(args: argparse.Namespace) -> Iterator[store.Row]:
-    from . import overhead, report, traffic
+def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
+    from . import fingerprint, overhead, report, traffic
 
     if args.command == "overhead":
         return overhead.rows()
     cases = selected(args, "headline")
+    if args.command == "fingerprint":
+        in_jax = not args.no_jax and "jax" in store.environment("cpu")["versions"]
+        return fingerprint.rows(cases, Machine(args.arch, args.processors), in_jax)
     return report.rows(cases) if args.command == "report" else traffic.rows(args.suite or "headline", cases)
 
 
@@ -98,7 +118,7 @@ def main() -> int:
         slower = list(store.regressions(args.files[0], args.files[1], args.threshold))
         print("\n".join(slower) or "No regressions.")
         return int(bool(slower))
-    if args.command in ("report", "traffic", "overhead"):
+    if args.command in ("report", "traffic", "overhead", "fingerprint"):
         from . import publish
 
         rows = list(tqdm(listing(args), args.command, unit=" rows", disable=None))

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from unittest.mock import patch
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU
 
@@ -13,15 +13,19 @@ import torch
 from torch import Tensor
 
 import tricaffe.jax as tj
+from tricaffe.ops.launch import Launch, Machine
+from tricaffe.ops.primitive import Array
 
 from . import timing
+from .cases import Case
 from .store import Row
 from .trial import Trial
 
 COPIED_BYTES = 2**31  # bounds the copies of the inputs
+Step = Callable[..., list[jax.Array]]  # takes the output's gradient, then the inputs
 
 
-def _timed_on_cpu(step: Callable[..., Any], arguments: Sequence[jax.Array], budget: float) -> Row:
+def _timed_on_cpu(step: Step, arguments: Sequence[jax.Array], budget: float) -> Row:
     compiled = jax.jit(step)
 
     def work() -> None:
@@ -34,7 +38,7 @@ def _timed_on_cpu(step: Callable[..., Any], arguments: Sequence[jax.Array], budg
     }
 
 
-def _timed_on_gpu(step: Callable[..., Any], arguments: Sequence[jax.Array], budget: float) -> Row:
+def _timed_on_gpu(step: Step, arguments: Sequence[jax.Array], budget: float) -> Row:
     """One dispatch runs the op on several copies, so that Python's time is hidden and the cache is cold."""
     count = min(max(COPIED_BYTES // sum(x.nbytes for x in arguments), 1), 8)
     copies = [[x.copy() for x in arguments] for _ in range(count)]
@@ -46,39 +50,65 @@ def _timed_on_gpu(step: Callable[..., Any], arguments: Sequence[jax.Array], budg
     return {"stream": timing.summary(times), "peak_bytes": peak}
 
 
+def _step(function: Callable[..., jax.Array], leaves: int, direction: str) -> Step:
+    def step(grad: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
+        if direction == "forward":
+            return [function(*inputs)]
+        out, pull_back = jax.vjp(lambda *x: function(*x, *inputs[leaves:]), *inputs[:leaves])
+        grads = pull_back(grad.astype(out.dtype))
+        return [out, *grads] if direction == "both" else [*grads]
+
+    return step
+
+
+def _arguments(trial: Trial) -> Iterator[Tensor]:
+    """A step's arguments, in the layout and types that JAX gets."""
+    for x in (trial.grad, *trial.inputs):
+        x = x.permute(0, 2, 3, 1) if "NHWC" in trial.case.label and x.ndim == 4 else x
+        yield (x.detach() if x.is_floating_point() else x.int()).contiguous()
+
+
+def launches_in_jax(case: Case, machine: Machine, direction: str) -> list[Launch]:
+    """The launches that a pass lowers to on `machine`, which need not be present."""
+    trial, found = Trial(case, "meta"), []
+
+    def record(launch: Launch, _: Machine, buffers: object, writes: Sequence[Array]) -> dict[int, jax.Array]:
+        found.append(launch)
+        return {x.slot: jnp.zeros(x.shape, x.dtype) for x in writes}
+
+    step = _step(functools.partial(case.ours, tj), len(trial.leaves), direction)
+    shapes = [jax.ShapeDtypeStruct(x.shape, str(x.dtype).removeprefix("torch.")) for x in _arguments(trial)]
+    with (
+        patch("tricaffe.jax._executor.gpu_machine", lambda tf32: machine._replace(allow_tf32=tf32)),
+        patch("tricaffe.jax._triton.triton_call", record),
+    ):
+        # A remembered lowering would hide its launches from us, and ours must not be remembered.
+        jax.clear_caches()
+        jax.jit(step).trace(*shapes).lower(lowering_platforms=("cuda",))
+        jax.clear_caches()
+    return found
+
+
 def measure_in_jax(trial: Trial, expected: Sequence[Tensor], budget: float) -> Iterator[Row]:
     case, leaves = trial.case, len(trial.leaves)
-    nhwc = "NHWC" in case.label
-
-    def to_jax(x: Tensor) -> jax.Array:
-        x = x.permute(0, 2, 3, 1) if nhwc and x.ndim == 4 else x
-        return jnp.from_dlpack((x.detach() if x.is_floating_point() else x.int()).contiguous()).copy()
 
     def to_torch(x: jax.Array) -> Tensor:
         result = torch.from_dlpack(x.block_until_ready())
-        return result.permute(0, 3, 1, 2) if nhwc and x.ndim == 4 else result
+        return result.permute(0, 3, 1, 2) if "NHWC" in case.label and x.ndim == 4 else result
 
-    def both(function: Callable[..., Any], grad: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-        out, pull_back = jax.vjp(lambda *x: function(*x, *inputs[leaves:]), *inputs[:leaves])
-        return [out, *pull_back(grad.astype(out.dtype))]
-
-    arguments = [to_jax(x) for x in (trial.grad, *trial.inputs)]
+    arguments = [jnp.from_dlpack(x).copy() for x in _arguments(trial)]
     functions = {"tricaffe.jax": functools.partial(case.ours, tj)}
     if case.formula:
         functions["jax.numpy"] = functools.partial(case.formula, jnp)
     timed = _timed_on_cpu if trial.device == "cpu" else _timed_on_gpu
     for name, function in functions.items():
-        steps: dict[str, Callable[..., Any]] = {
-            "forward": lambda _, *x, f=function: f(*x),
-            "backward": lambda *x, f=function: both(f, *x)[1:],
-            "both": functools.partial(both, function),
-        }
-        checked = {}
+        checked: Row = {}
         if name == "tricaffe.jax":
-            checked["error"] = trial.checked([to_torch(x) for x in jax.jit(steps["both"])(*arguments)], expected)
+            both = jax.jit(_step(function, leaves, "both"))
+            checked["error"] = trial.checked([to_torch(x) for x in both(*arguments)], expected)
         for direction in case.passes:
             try:
-                result = timed(steps[direction], arguments, budget)
+                result = timed(_step(function, leaves, direction), arguments, budget)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if "RESOURCE_EXHAUSTED" not in str(error):
                     raise

@@ -1,16 +1,18 @@
 """Write the tables in the docs, and the chart, from the stored results."""
 
+import functools
 import itertools
 import json
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from . import store
+from . import fingerprint, store
+from .store import Clock, Row
 
 ROOT = Path(__file__).parents[1]
-Row = dict[str, Any]
+PAGES = ("README.md", "docs/performance.md", "docs/performance_cpu.md", "docs/kernels.md")
 PEERS = ("compiled", "linear_cross_entropy", "eager", "torchvision", "grid_sample")
 HEADLINES = {
     "roi_align P2 1024x7x7 NCHW float32": "RoIAlign, float32 NCHW",
@@ -22,9 +24,9 @@ HEADLINES = {
 }
 
 
-def table(head: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     if not rows:
-        return "The stored run has no such rows."
+        return ""
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (head, ["---"] * len(head), *rows))
 
 
@@ -32,7 +34,48 @@ class Results:
     """One device's stored run."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         self.head, self.rows = store.load(path)
+
+    @functools.cached_property
+    def current(self) -> set[store.Key]:
+        return fingerprint.current(self.path)
+
+    def verdict(self, *rows: Row) -> str:
+        return "current" if all(store.key(row) in self.current for row in rows) else "earlier"
+
+    def judged(self, head: list[str], body: list[list[str]], sources: Sequence[Sequence[Row]]) -> str:
+        """A table. On a GPU, each line also says whether the rows that it is made from are of the current kernels."""
+        if self.head["device"] != "cuda":
+            return table(head, body)
+        lines = [[*line, self.verdict(*rows)] for line, rows in zip(body, sources, strict=True)]
+        return table([*head, "Kernels"], lines)
+
+    def status(self) -> str:
+        total = sum(row["by"] in store.OURS for row in self.rows.values())
+        if not self.current:
+            return f"**None of our {total} stored GPU figures is of the current kernels, whose speed is unmeasured.**"
+        if len(self.current) < total:
+            return f"**Only {len(self.current)} of our {total} stored GPU figures are of the current kernels.**"
+        return f"All {total} of our stored GPU figures are of the current kernels."
+
+    def summary(self) -> str:
+        """The README's figures."""
+        sentences = [f"{self.status()} On an {self.head['hardware']}:"]
+        roi = self.rows.get(("roi_align P2 1024x7x7 NCHW float32", "both", "tricaffe"))
+        if roi and (peer := self.beside(roi, "torchvision")) and store.clock(peer):
+            sentences.append(
+                f"- RoIAlign takes {_short(_ms(roi))} ms forward and backward, where torchvision takes "
+                f"{_short(_ms(peer))} ms (float32, 1,024 boxes on a 2×256×200×336 map; {self.verdict(roi)} kernels)."
+            )
+        loss = self.rows.get(("margin_cross_entropy 1024x360232 bf16", "both", "tricaffe"))
+        if loss and (eager := _extra(self.beside(loss, "eager"))):
+            sentences.append(
+                f"- The loss over 1,024 × 360,232 logits works in {_extra(loss)} MB, against {eager} MB for eager "
+                f"PyTorch ({self.verdict(loss)} kernels)."
+            )
+        opening, *figures = (textwrap.fill(text, 120, subsequent_indent="  ") for text in sentences)
+        return "\n".join([opening, "", *figures]) if figures else self.status()
 
     def ours(self, pattern: str, by: str = "tricaffe") -> list[Row]:
         return [row for row in self.rows.values() if row["by"] == by and re.search(pattern, row["case"])]
@@ -44,7 +87,7 @@ class Results:
         timed = [peer for by in PEERS if (peer := self.beside(row, by)) and store.clock(peer)]
         return min(timed, key=_ms, default=None)
 
-    def versus(self, row: Row, by: str, clock: str = "") -> str:
+    def versus(self, row: Row, by: str, clock: Clock | None = None) -> str:
         """A peer's time, and how many times ours that is."""
         peer = self.beside(row, by)
         if peer is None or peer.get("out_of_memory"):
@@ -65,25 +108,22 @@ class Results:
         if memory:
             head += ["Our extra MB", "Fastest peer's"]
             body = [[*line, _extra(row), _extra(self.best_peer(row))] for line, row in zip(body, rows, strict=True)]
-        return table(head, body)
+        return self.judged(head, body, [[row] for row in rows])
 
     def wall(self, pattern: str) -> str:
-        names = {"wall": "as called", "wall_one_thread": "on one thread"}
-        body = [
-            [row["case"], name, _short(_ms(row, clock)), self.versus(row, "torchvision", clock)]
-            for row in self.ours(pattern)
-            for clock, name in names.items()
-            if row["pass"] == "both" and clock in row
-        ]
-        return table(["Case", "Backward", "Ours, ms", "torchvision, ms"], body)
+        names: dict[Clock, str] = {"wall": "as called", "wall_one_thread": "on one thread"}
+        timed = [(x, clock) for x in self.ours(pattern) for clock in names if x["pass"] == "both" and clock in x]
+        body = [[x["case"], names[c], _short(_ms(x, c)), self.versus(x, "torchvision", c)] for x, c in timed]
+        return self.judged(["Case", "Backward", "Ours, ms", "torchvision, ms"], body, [[x] for x, _ in timed])
 
     def in_jax(self) -> str:
+        rows = [row for row in self.ours("", "tricaffe.jax") if store.clock(row)]
+        head = ["Case", "Pass", "Ours in JAX, ms", "Ours in PyTorch, ms", "jax.numpy, ms"]
         body = [
             [x["case"], x["pass"], _short(_ms(x)), *(self.versus(x, by) for by in ("tricaffe", "jax.numpy"))]
-            for x in self.ours("", "tricaffe.jax")
-            if store.clock(x)
+            for x in rows
         ]
-        return table(["Case", "Pass", "Ours in JAX, ms", "Ours in PyTorch, ms", "jax.numpy, ms"], body)
+        return self.judged(head, body, [[x, self.beside(x, "tricaffe") or x] for x in rows])
 
     def crossover(self) -> str:
         """Eager PyTorch's time over ours by size, in a loop, and the size from which we are always ahead."""
@@ -98,7 +138,8 @@ class Results:
             [*key, *(f"{by_size[size]:.2f}×" if size in by_size else "" for size in sizes), ahead_from(by_size)]
             for key, by_size in ratios.items()
         ]
-        return table(["Op", "Pass", *sizes, "Ahead from"], body)
+        sources = [[row for row in rows if (row["op"], row["pass"]) == key] for key in ratios]
+        return self.judged(["Op", "Pass", *sizes, "Ahead from"], body, sources)
 
     def headlines(self) -> list[tuple[str, Row, Row]]:
         found = [(label, self.rows.get((case, "both", "tricaffe"))) for case, label in HEADLINES.items()]
@@ -115,10 +156,10 @@ def _bytes(size: str) -> int:
     return int(size[:-2]) * (2**20 if size.endswith("MB") else 2**10)
 
 
-def _ms(row: Row, clock: str = "") -> float:
+def _ms(row: Row, clock: Clock | None = None) -> float:
     time = row[clock] if clock else store.clock(row)
     assert time is not None
-    return float(time["ms"])
+    return time["ms"]
 
 
 def _short(value: float) -> str:
@@ -127,9 +168,13 @@ def _short(value: float) -> str:
 
 
 def _extra(row: Row | None) -> str:
-    if not row or not row.get("peak_bytes") or row["pass"] == "forward":
+    if not row or not (peak := row.get("peak_bytes")) or row["pass"] == "forward":
         return ""
-    return f"{(row['peak_bytes'] - row['gradient_bytes']) / 1e6:,.0f}"
+    return f"{(peak - row['gradient_bytes']) / 1e6:,.0f}"
+
+
+def _section(opening: str, content: str) -> str:
+    return f"{opening}\n\n{content}" if content else ""
 
 
 def _listing(name: str) -> str:
@@ -171,8 +216,10 @@ def pages() -> dict[Path, str]:
         "wall": lambda: gpu.wall("^multiscale"),
         "loss": lambda: gpu.times("^margin_cross", memory=True),
         "streaming": lambda: gpu.times("256MB"),
-        "jax": gpu.in_jax,
-        "crossover": gpu.crossover,
+        "jax": lambda: _section("### JAX", gpu.in_jax()),
+        "crossover": lambda: _section("Eager PyTorch's time over ours in a loop of calls, by size:", gpu.crossover()),
+        "status": gpu.status,
+        "speed": gpu.summary,
         "cpu": cpu.environment,
         "cpu_roi": lambda: cpu.times("roi_align", memory=True),
         "cpu_loss": lambda: cpu.times("^margin_cross", memory=True),
@@ -190,7 +237,7 @@ def pages() -> dict[Path, str]:
             path.read_text(),
             flags=re.DOTALL,
         )
-        for path in (ROOT / f"docs/{page}.md" for page in ("performance", "performance_cpu", "kernels"))
+        for path in (ROOT / page for page in PAGES)
     }
 
 

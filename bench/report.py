@@ -31,10 +31,10 @@ def planned(work: Callable[[], object], machine: Machine) -> list[Launch]:
     return found
 
 
-def launches(case: Case, machine: Machine) -> list[Launch]:
-    """Those of a forward and a backward pass."""
+def launches(case: Case, machine: Machine, direction: str = "both") -> list[Launch]:
+    """Those of the "forward" pass, the "backward" pass or "both"."""
     trial = Trial(case, "meta")
-    return planned(lambda: trial.both(trial.ours), machine._replace(deterministic=case.deterministic))
+    return planned(trial.work(trial.ours, direction), machine._replace(deterministic=case.deterministic))
 
 
 def occupancy(report: offline.Report, warps: int) -> float:
@@ -44,7 +44,7 @@ def occupancy(report: offline.Report, warps: int) -> float:
     return blocks * warps / WARPS
 
 
-def rows(cases: Sequence[Case]) -> Iterator[dict[str, Any]]:
+def rows(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
     """One row for each distinct sm_90 kernel, under the first case that launches it."""
     seen = set()
     for case in cases:

@@ -70,12 +70,14 @@ def measure(case: Case, device: str, compiled: bool, in_jax: bool, budget: float
 
     def completed(row: Row) -> Row:
         time = store.clock(row)
-        share = {"of_ceiling": round(trial.floor_seconds(row["pass"]) * 1e3 / time["ms"], 3)} if time else {}
+        share: Row = {"of_ceiling": round(trial.floor_seconds(row["pass"]) * 1e3 / time["ms"], 3)} if time else {}
         return head | row | share
 
     for name, function in contenders(trial, compiled).items():
         for direction in case.passes:
-            row: Row = {"pass": direction, "by": name, **({"error": error} if name == "tricaffe" else {})}
+            row: Row = {"pass": direction, "by": name}
+            if name == "tricaffe":
+                row["error"] = error
             try:
                 with deterministic(case.deterministic and name == "tricaffe"):
                     row |= _timed(trial, trial.work(function, direction), budget)

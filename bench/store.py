@@ -8,15 +8,64 @@ import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Literal, NotRequired, TypedDict
 
 import torch
 
+from tricaffe.torch._executor import machine_of
+
 RESULTS = Path(__file__).with_name("results")
-Row = dict[str, Any]
+OURS = ("tricaffe", "tricaffe.jax")
+Key = tuple[str, str, str]  # the case, the pass and the contender
+Clock = Literal["device", "wall", "stream", "wall_one_thread", "looped"]
+MOST_EXACT_FIRST: tuple[Clock, ...] = ("device", "wall", "stream")
 
 
-def environment(device: str) -> Row:
+class Time(TypedDict):
+    ms: float
+    spread: float
+
+
+class Gpu(TypedDict):
+    """The fields of `Machine` that are the same throughout a run."""
+
+    arch: str
+    processors: int
+    allow_tf32: bool
+
+
+class Head(TypedDict):
+    hardware: str
+    device: str
+    versions: dict[str, str]
+    machine: NotRequired[Gpu]
+
+
+Row = TypedDict(
+    "Row",
+    {
+        "case": str,
+        "op": str,
+        "pass": str,
+        "by": str,
+        "date": str,
+        "fingerprint": str,
+        "error": float,
+        "out_of_memory": bool,
+        "gradient_bytes": int,
+        "peak_bytes": int | None,
+        "of_ceiling": float,
+        "device": Time,
+        "wall": Time,
+        "stream": Time,
+        "wall_one_thread": Time,
+        "looped": Time,
+    },
+    total=False,
+)
+
+
+def environment(device: str) -> Head:
     if device == "cuda":
         hardware = torch.cuda.get_device_name()
     else:
@@ -29,18 +78,25 @@ def environment(device: str) -> Row:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             continue
-    return {"hardware": hardware, "device": device, "versions": versions}
+    head: Head = {"hardware": hardware, "device": device, "versions": versions}
+    if device == "cuda":
+        import triton
+
+        versions["triton"] = triton.__version__  # PyTorch's ROCm builds install it under another name
+        gpu = machine_of(torch.device(device))
+        head["machine"] = {"arch": gpu.arch, "processors": gpu.processors, "allow_tf32": gpu.allow_tf32}
+    return head
 
 
-def default_path(head: Row) -> Path:
+def default_path(head: Head) -> Path:
     return RESULTS / f"{re.sub(r'[^a-z0-9]+', '-', head['hardware'].lower())}.jsonl"
 
 
-def key(row: Row) -> tuple[str, str, str]:
+def key(row: Row) -> Key:
     return row["case"], row["pass"], row["by"]
 
 
-def load(path: Path) -> tuple[Row, dict[tuple[str, str, str], Row]]:
+def load(path: Path) -> tuple[Head, dict[Key, Row]]:
     head, *rows = map(json.loads, path.read_text().splitlines())
     return head, {key(row): row for row in rows}
 
@@ -48,7 +104,7 @@ def load(path: Path) -> tuple[Row, dict[tuple[str, str, str], Row]]:
 class Writer:
     """Saves after every row. Rows of an earlier run stay, if it had the same environment, until they are replaced."""
 
-    def __init__(self, path: Path, head: Row) -> None:
+    def __init__(self, path: Path, head: Head) -> None:
         self.path, self.head = path, head
         earlier, rows = load(path) if path.exists() else (None, {})
         self.rows = rows if earlier == head else {}
@@ -61,9 +117,9 @@ class Writer:
         draft.replace(self.path)
 
 
-def clock(row: Row) -> Row | None:
+def clock(row: Row) -> Time | None:
     """The row's most exact time."""
-    return next((row[name] for name in ("device", "wall", "stream") if name in row), None)
+    return next((row[name] for name in MOST_EXACT_FIRST if name in row), None)
 
 
 def regressions(before: Path, after: Path, threshold: float) -> Iterator[str]:
@@ -73,7 +129,7 @@ def regressions(before: Path, after: Path, threshold: float) -> Iterator[str]:
         raise ValueError(f"the runs are from different hardware: {old_head['hardware']} and {new_head['hardware']}")
     for name, row in new_rows.items():
         old, new = clock(old_rows.get(name, {})), clock(row)
-        if not row["by"].startswith("tricaffe") or old is None:
+        if row["by"] not in OURS or old is None:
             continue
         if new is None:
             yield f"{' | '.join(name)}: now out of memory"

@@ -7,11 +7,12 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
-Work = Callable[[], Any]
+from .store import Time
+
+Work = Callable[[], object]
 CYCLES_PER_SECOND = 2e9
 
 
@@ -56,7 +57,7 @@ def device_times(work: Work, repeats: int, head_start: float) -> list[float]:
     return [start.elapsed_time(end) / 1e3 for start, end in events]
 
 
-def stream_times(work: Work, finish: Callable[[Any], Any], calls: int) -> list[float]:
+def stream_times(work: Work, finish: Callable[[object], object], calls: int) -> list[float]:
     """Seconds per call with `calls` made back to back, as in a training loop."""
     times = []
     for _ in range(5):
@@ -68,7 +69,7 @@ def stream_times(work: Work, finish: Callable[[Any], Any], calls: int) -> list[f
     return times
 
 
-def summary(times: list[float]) -> dict[str, float]:
+def summary(times: list[float]) -> Time:
     low, median, high = statistics.quantiles(times, n=4, method="inclusive")
     return {"ms": float(f"{median * 1e3:.4g}"), "spread": round((high - low) / median, 3)}
 

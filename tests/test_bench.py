@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import cases, overhead, publish, runner, store, trial
+from bench import cases, fingerprint, overhead, publish, runner, store, trial
 
 HEAD = {"hardware": "abacus", "device": "cpu", "versions": {}}
 
@@ -125,5 +126,74 @@ def test_compare_flags_what_is_slower_than_noise(tmp_path, ms, spread, flagged):
     assert len(list(store.regressions(tmp_path / "before", tmp_path / "after", 0.05))) == flagged
 
 
+KERNEL = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def double_kernel(source, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(source + at, tl.load(source + at, at < count) * 2, at < count)
+"""
+EDITS = """
+import runpy, sys
+from bench.fingerprint import of_launches
+from tricaffe.ops.launch import Launch
+from tricaffe.ops.primitive import Array
+
+def show(path, count=500, block=256, programs=2, warps=4):
+    (kernel,) = (value for name, value in runpy.run_path(path).items() if name.endswith("_kernel"))
+    arguments = dict(zip(kernel.arg_names, (Array((512,), "float32", (1,), 0), count, block)))
+    print(of_launches([Launch(kernel, programs, arguments, (), warps)], "sm_90"))
+
+for path in sys.argv[1:]:
+    show(path)
+for change in ({"count": 501}, {"block": 512}, {"programs": 3}, {"warps": 2}):
+    show(sys.argv[1], **change)
+"""
+
+
+@pytest.mark.slow
+def test_a_fingerprint_follows_what_runs_and_not_how_it_is_written(tmp_path):
+    reworded = KERNEL.replace("source", "x").replace("double", "twice").replace("    at =", "    # Moved.\n\n    at =")
+    texts = {"first.py": KERNEL, "reworded.py": re.sub(r"\bat\b", "i", reworded), "other.py": KERNEL.replace("2", "3")}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    command = [sys.executable, "-c", EDITS, *(tmp_path / name for name in texts)]
+    first, same, *others = subprocess.check_output(command, cwd=publish.ROOT, text=True).split()
+    assert same == first
+    assert len({first, *others}) == 6
+
+
+def _gpu_run(path, rows, triton=fingerprint.triton.__version__):
+    machine = {"arch": "sm_86", "processors": 10, "allow_tf32": False}
+    writer = store.Writer(path, HEAD | {"device": "cuda", "versions": {"triton": triton}, "machine": machine})
+    for row in rows:
+        writer.add(_row(1.0) | {"of_ceiling": 0.5} | row)
+    return publish.Results(path)
+
+
+@pytest.mark.slow
+def test_publish_says_row_by_row_whether_the_kernels_are_current(tmp_path):
+    listed = tmp_path / "listed.jsonl"
+    result = _bench("fingerprint", "--suite=quick", "-k^tile", "--arch=sm_86", "--processors=10", "--output", listed)
+    assert result.returncode == 0, result.stdout + result.stderr
+    forward, backward, *in_jax = map(json.loads, listed.read_text().splitlines())
+    assert [row["fingerprint"] for row in in_jax] == [forward["fingerprint"], backward["fingerprint"]]  # one plan
+    changed, removed = backward | {"fingerprint": forward["fingerprint"]}, forward | {"case": "a removed case"}
+    run = _gpu_run(tmp_path / "run.jsonl", [forward, changed, removed, {"case": "no fingerprint"}, *in_jax])
+    assert re.findall("current|earlier", run.times("")) == ["current", "earlier", "earlier", "earlier"]
+    assert re.findall("current|earlier", run.in_jax()) == ["current", "earlier"]  # a line has PyTorch's figure too
+    assert "Only 3 of our 6" in run.summary()
+
+
+@pytest.mark.slow
+def test_fingerprints_of_a_triton_that_is_not_here_get_no_verdict(tmp_path):
+    assert "None of our 1" in _gpu_run(tmp_path / "without.jsonl", [{}], triton="1.2.3").status()
+    with pytest.raises(RuntimeError, match=r"pip install .* triton==1\.2\.3"):
+        _gpu_run(tmp_path / "with.jsonl", [{"fingerprint": "0"}], triton="1.2.3").status()
+
+
 def test_the_docs_hold_the_stored_results():
-    assert all(path.read_text() == text for path, text in publish.pages().items())
+    stale = [path.name for path, text in publish.pages().items() if path.read_text() != text]
+    assert not stale, "run `python -m bench publish`"
