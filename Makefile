@@ -1,25 +1,31 @@
 PYTHON ?= python3
 JOBS ?= 2
+OLDEST_TORCH := 2.11
+OLDEST_TORCHVISION := 0.26
 OLDEST_TRITON := 3.6
 NEWEST_TRITON := 3.9
 
 BIN := .venv/bin
 OLDEST := .venv/triton-$(OLDEST_TRITON)
+OLD_TORCH := .venv/torch-$(OLDEST_TORCH)
 NEWEST := .venv/triton-$(NEWEST_TRITON)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
-KERNEL_TESTS := $(patsubst %,tests/test_%.py,contract streaming roi_align margin_loss)
+ON_OLDEST := (test_matches_the_reference and torch-kernels) or gpus_block_sizes or both_backward or fused_and_separate \
+	or test_launch or test_private_names or test_modules or func_grad or nested_forward or opcheck or export_save \
+	or test_offline
 SANITIZED := (test_matches and torch-kernels and (float32 or bfloat16)) or both_backward or block_sizes
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test lint test-oldest test-newest bench gpu-check gpu-sanitize has-gpu offline-install
+.PHONY: help demo test test-slow lint test-oldest test-newest bench gpu-check gpu-sanitize has-gpu offline-install
 .NOTPARALLEL:
 
 help:
 	@echo "make demo         train a small model through the kernels"
-	@echo "make test         lint, then run the tests"
+	@echo "make test         lint, then run the tests that need no other process"
+	@echo "make test-slow    the rest: offline compiles, inductor, several ranks, the wheel and the examples"
 	@echo "make lint         ruff and mypy"
-	@echo "make test-oldest  the kernel tests and the offline compile on Triton $(OLDEST_TRITON)"
+	@echo "make test-oldest  a short pass on PyTorch $(OLDEST_TORCH) and Triton $(OLDEST_TRITON)"
 	@echo "make test-newest  every op once, and the offline compile, on Triton $(NEWEST_TRITON), which JAX users get"
 	@echo "make bench        time every op beside its peers (options go in ARGS=...)"
 	@echo "make gpu-check    the GPU tests and the headline benchmark, offline, with PYTHON=$(PYTHON)"
@@ -29,7 +35,11 @@ demo: .venv/has-demo
 	$(BIN)/python docs/examples/demo.py $(ARGS)
 
 test: lint
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# The stored GPU figures are compared with what their own Triton compiles today.
+test-slow: .venv/has-test $(OLDEST)/complete
+	$(PYTEST) -m slow $(ARGS)
 
 # mypy cannot follow the renamed folders of an editable install, so it reads links laid out as the wheel is.
 lint: .venv/has-test
@@ -39,10 +49,11 @@ lint: .venv/has-test
 	ln -s "$(CURDIR)"/autograd/* "$(CURDIR)/ops" build/typed/tricaffe/
 	MYPYPATH=build/typed $(BIN)/mypy -p tricaffe -p bench
 
-test-oldest: .venv/has-test $(OLDEST)/complete
-	$(call first,$(OLDEST)) $(BIN)/python -c \
-		'import triton; assert triton.__version__.startswith("$(OLDEST_TRITON)."), triton.__version__'
-	$(call first,$(OLDEST)) $(PYTEST) $(KERNEL_TESTS) tests/test_offline.py -k "kernels or tile_backward or test_offline"
+test-oldest: ON = $(call first,$(OLDEST):$(CURDIR)/$(OLD_TORCH))
+test-oldest: .venv/has-test $(OLDEST)/complete $(OLD_TORCH)/complete
+	$(ON) $(BIN)/python -c 'import torch, triton; found = torch.__version__, triton.__version__; \
+		assert found[0].startswith("$(OLDEST_TORCH).") and found[1].startswith("$(OLDEST_TRITON)."), found'
+	$(ON) $(PYTEST) -k "$(ON_OLDEST)"
 
 test-newest: .venv/has-test $(NEWEST)/complete
 	$(call first,$(NEWEST)) $(PYTEST) tests/test_contract.py tests/test_offline.py \
@@ -90,4 +101,10 @@ endif
 .venv/triton-%/complete: | $(BIN)/pip
 	rm -rf $(@D)
 	$(BIN)/pip install --no-deps --target $(@D) "triton==$*.*"
+	touch $@
+
+# It runs on the CUDA libraries that the newer PyTorch brought.
+$(OLD_TORCH)/complete: | $(BIN)/pip
+	rm -rf $(@D)
+	$(BIN)/pip install --no-deps --target $(@D) "torch==$(OLDEST_TORCH).*" "torchvision==$(OLDEST_TORCHVISION).*"
 	touch $@

@@ -11,6 +11,7 @@ HAS_GPU = torch.cuda.is_available()
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or inductor builds a trial program per instruction set
 os.environ.pop("TRICAFFE_CHECK", None)
 if not HAS_GPU:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -51,18 +52,27 @@ def kernels(monkeypatch):
     return "cpu"
 
 
-@pytest.fixture(params=["kernels", "numpy"])
+@pytest.fixture(params=["kernels", "cpu"])
 def device(request):
     """Runs a test twice: on the kernels, and on the NumPy path."""
     return request.getfixturevalue("kernels") if request.param == "kernels" else "cpu"
 
 
-@pytest.fixture(params=["torch", "jax"])
-def front(request, device):
+def pytest_generate_tests(metafunc):
+    """The interpreter is slow and runs the same plans for both frameworks, so JAX gets it in marked tests only."""
+    if "front" in metafunc.fixturenames:
+        both = HAS_GPU or metafunc.definition.get_closest_marker("jax_kernels")
+        metafunc.parametrize("front", ["torch-kernels", "torch-cpu", "jax-cpu", *["jax-kernels"] * bool(both)], True)
+
+
+@pytest.fixture
+def front(request):
     """Each framework on each path."""
     from . import frontends
 
-    return {"torch": frontends.Torch, "jax": frontends.Jax}[request.param](device)
+    framework, path = request.param.split("-")
+    device = request.getfixturevalue("kernels") if path == "kernels" else "cpu"
+    return {"torch": frontends.Torch, "jax": frontends.Jax}[framework](device)
 
 
 @pytest.fixture

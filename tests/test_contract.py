@@ -23,6 +23,7 @@ KNOWN = [json.loads(line) for line in Path(__file__).with_name("original_layers.
 
 
 @every_case
+@pytest.mark.jax_kernels
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_matches_the_reference(request, front, case, dtype, guarded):
     # Rounded operands move a logit by scale · epsilon, so the loss is judged apart, against PyTorch's own error.
@@ -73,6 +74,7 @@ def test_stride_zero_inputs_and_gradient(device, case):
 
 
 @every_case
+@pytest.mark.jax_kernels
 def test_no_rows(front, case):
     full = case.inputs(torch.float32)
     inputs = [x[:0] if i in case.rows else x for i, x in enumerate(full)]

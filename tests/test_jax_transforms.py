@@ -30,6 +30,10 @@ def _step(case):
     return jax.value_and_grad(lambda *x: jnp.sin(case.call(API, *x)).sum(), tuple(range(case.leaves)))
 
 
+def _expected_step(case, inputs):
+    return expected(lambda api, *x: case.call(api, *x).sin().sum(), inputs, case.leaves, torch.tensor(1.0))
+
+
 def _same(actual, wanted):
     for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(wanted), strict=True):
         assert_close(to_torch(a), b if isinstance(b, torch.Tensor) else to_torch(b), 1e-9)
@@ -82,10 +86,7 @@ def test_vmap_scan_and_checkpoint(case):
     inputs, step = [to_jax(x) for x in case.inputs()], _step(case)
     both = [jnp.stack([x, jnp.flip(x, 0) if x.ndim else x * 1.1]) for x in inputs]
     wanted = jax.lax.map(lambda x: step(*x), both)  # a scan
-    _same(
-        jax.tree.map(lambda x: x[0], wanted)[1],
-        expected(lambda api, *x: case.call(api, *x).sin().sum(), case.inputs(), case.leaves, torch.tensor(1.0))[1:],
-    )
+    _same(jax.tree.map(lambda x: x[0], wanted)[1], _expected_step(case, case.inputs())[1:])
     _same(jax.jit(jax.vmap(step))(*both), wanted)
 
     def mapped_inside(*x):
@@ -113,7 +114,7 @@ def test_shard_map_over_the_rows(case):
         specs = tuple(jax.P("rows") if i in case.rows else jax.P() for i in range(len(inputs)))
         sharded = jax.shard_map(lambda *x: case.call(API, *x), mesh=mesh, in_specs=specs, out_specs=jax.P("rows"))
         step = jax.value_and_grad(lambda *x: jnp.sin(sharded(*x)).sum(), tuple(range(case.leaves)))
-        wanted = expected(lambda api, *x: case.call(api, *x).sin().sum(), inputs, case.leaves, torch.tensor(1.0))
+        wanted = _expected_step(case, inputs)
         _same(jax.jit(step)(*map(to_jax, inputs)), wanted)
 
 
@@ -135,8 +136,8 @@ def test_other_platforms_get_a_clear_error():
 def test_inputs_sharded_over_a_mesh(case, kind):
     with jax_on("cpu"):
         mesh = jax.make_mesh((2,), ("rows",), (getattr(jax.sharding.AxisType, kind),), devices=jax.devices("cpu")[:2])
-        inputs = [to_jax(x[:4] if i in case.rows else x) for i, x in enumerate(case.inputs())]
-        wanted = _step(case)(*inputs)
+        inputs = [x[:4] if i in case.rows else x for i, x in enumerate(case.inputs())]
+        wanted, inputs = _expected_step(case, inputs), [*map(to_jax, inputs)]
         specs = [jax.P("rows") if x.ndim and x.shape[0] % 2 == 0 else jax.P() for x in inputs]
         sharded = [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in zip(inputs, specs, strict=True)]
         _same(jnp.sin(case.call(API, *sharded)).sum(), wanted[0])
@@ -148,8 +149,8 @@ def test_inputs_sharded_over_a_mesh(case, kind):
 def test_no_rule_needs_rank_promotion(case):
     inputs = [to_jax(x) for x in case.inputs()]
     with jax.numpy_rank_promotion("raise"):
-        strict = _step(case)(*inputs)
-    _same(strict, _step(case)(*inputs))
+        strict = jax.jit(_step(case))(*inputs)
+    _same(strict, _expected_step(case, case.inputs()))
 
 
 def test_a_whole_scale_may_be_traced():
@@ -211,6 +212,7 @@ def test_the_loss_keeps_one_copy_of_its_scratch_on_a_gpu(monkeypatch):
     rows, classes = 1024, 2_059_906
     shapes = [((rows, 512), "bfloat16"), ((classes, 512), "bfloat16"), ((rows,), "int32")]
     shapes += [(shape, "float32") for shape in ((), (), (), (rows,), (classes,), (1,), (rows,))]
-    with jax_on("cpu"):
-        compiled = jax.jit(backward).lower(*(jax.ShapeDtypeStruct(*x) for x in shapes)).compile()
+    with jax_on("cpu"):  # XLA drops barriers before it inserts copies for a CPU, and after it for a GPU
+        lowered = jax.jit(backward).lower(*(jax.ShapeDtypeStruct(*x) for x in shapes))
+        compiled = lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"})
     assert 100e6 < compiled.memory_analysis().temp_size_in_bytes < 170e6

@@ -79,6 +79,7 @@ def test_tile(front, shape, tiles, axis):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)
+@pytest.mark.jax_kernels
 def test_tile_copies_integers(front, dtype):
     x = torch.randint(0, 2 if dtype == torch.bool else 100, (3, 150)).to(dtype)
     (out,) = front.run(lambda api, x: api.tile(x, 2), [x], leaves=0)

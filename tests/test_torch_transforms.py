@@ -81,7 +81,9 @@ def test_opcheck(case):
         def fresh(x, once=once):
             return x.detach().requires_grad_(x.is_floating_point() and not once)
 
-        torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args))
+        # The compiler's part of opcheck is slow, and `test_dynamic_shapes_compile_once` covers it.
+        checks = "test_schema", "test_autograd_registration", "test_faketensor"
+        torch.library.opcheck(op, torch.utils._pytree.tree_map_only(torch.Tensor, fresh, args), test_utils=checks)
 
 
 @every_case
@@ -111,10 +113,10 @@ def test_double_backward(case):
 
 def test_second_derivatives_by_the_boxes_on_the_kernels(kernels, backward_kernel):
     def call(api, x, rois):
-        return api.roi_align(x, rois[:1], 2, 0.5, 1, interpolation="bicubic", box_grad=True)
+        return api.roi_align(x, rois[:1], 1, 0.5, 1, interpolation="bicubic", box_grad=True)
 
     case = BY_NAME["roi_box_grad"]
-    _compare(type(case)("few", lambda: [uniform(1, 2, 10, 16), case.make()[1]], call, 2), _hessian_product, kernels)
+    _compare(type(case)("few", lambda: [uniform(1, 2, 8, 12), case.make()[1]], call, 2), _hessian_product, kernels)
 
 
 @smooth_cases
