@@ -3,19 +3,18 @@
 import re
 import subprocess
 import tempfile
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
-from .launch import Launch
+from .launch import Launch, cdiv
 
 
 class Report(NamedTuple):
-    """What one kernel costs on an NVIDIA GPU."""
+    """What one kernel costs on a GPU."""
 
     registers: int
     spilled_bytes: int
@@ -25,9 +24,15 @@ class Report(NamedTuple):
     tensor_cores: bool
 
 
-def compile_launch(launch: Launch, arch: str) -> Any:
+def _target(arch: str) -> GPUTarget:
+    if arch.startswith("sm_"):
+        return GPUTarget("cuda", int(arch[3:]), 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+
+def compile_launch(launch: Launch, arch: str) -> CompiledKernel:
     """The variant that this launch gets on `arch` ("sm_90", "gfx942"), given aligned buffers."""
-    target = GPUTarget("cuda", int(arch[3:]), 32) if arch.startswith("sm_") else GPUTarget("hip", arch, 64)
+    target = _target(arch)
     backend, kernel = make_backend(target), launch.kernel
     arguments = (
         launch.bound(lambda array: (0.5, 0.0, 0.0) if array.on_host else MockTensor(array.dtype)) | launch.options()
@@ -37,31 +42,51 @@ def compile_launch(launch: Launch, arch: str) -> Any:
     return triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
 
 
-def report(compiled: Any) -> Report:
-    ptx = compiled.asm["ptx"]
-    (arch,) = re.findall(r"^\.target (\w+)", ptx, re.MULTILINE)
-    with tempfile.TemporaryDirectory() as folder:
-        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx)
-        # ptxas tells spills from other uses of the stack, such as the argument reduction in `sin`.
-        fusion = [] if compiled.metadata.enable_fp_fusion else ["--fmad=false"]
-        usage = _output(triton.knobs.nvidia.ptxas.path, "-v", *fusion, f"--gpu-name={arch}", source, "-o", binary)
-        code = _output(triton.knobs.nvidia.nvdisasm.path, "-c", binary)
-    return Report(
-        registers=int(re.findall(r"Used (\d+) registers", usage)[0]),
-        spilled_bytes=sum(map(int, re.findall(r"(\d+) bytes spill stores", usage))),
-        shared_bytes=compiled.metadata.shared,
-        load_bits=_widest(code, "LDG|LDGSTS"),
-        store_bits=_widest(code, "STG|REDG"),
-        tensor_cores=bool(re.search(r"\bHG?MMA\b", code)),
-    )
+def spilled_bytes(compiled: CompiledKernel) -> int:
+    """The memory in which each thread keeps what its registers cannot hold. Far cheaper than `report`."""
+    if "amdgcn" in compiled.asm:
+        return 4 * _number(r"\.vgpr_spill_count: +(\d+)", compiled.asm["amdgcn"])
+    # The stack also holds the arrays that the PTX declares, as for the argument reduction in `sin`.
+    arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", compiled.asm["ptx"])))
+    return max(_resource(compiled, "STACK") - cdiv(arrays, 8) * 8, 0)
 
 
-def _output(*command: Any) -> str:
-    return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
+def report(compiled: CompiledKernel) -> Report:
+    if "amdgcn" in compiled.asm:
+        code = compiled.asm["amdgcn"]
+        registers = _number(r"\.vgpr_count: +(\d+)", code)
+        loads, stores = _widest_amd(code, "load"), _widest_amd(code, "store")
+    else:
+        code = _read_cubin(compiled, triton.knobs.nvidia.nvdisasm.path, "-c")
+        registers = _resource(compiled, "REG")
+        loads, stores = _widest_nvidia(code, "LDG|LDGSTS"), _widest_nvidia(code, "STG|REDG")
+    tensor_cores = bool(re.search(r"\b(HG?MMA|UTCHMMA|v_mfma_\w+|v_wmma_\w+)\b", code))
+    return Report(registers, spilled_bytes(compiled), compiled.metadata.shared, loads, stores, tensor_cores)
 
 
-def _widest(code: str, instructions: str) -> int:
+def _number(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])
+
+
+def _resource(compiled: CompiledKernel, name: str) -> int:
+    return _number(rf"\b{name}:(\d+)", _read_cubin(compiled, triton.knobs.nvidia.cuobjdump.path, "-res-usage"))
+
+
+def _read_cubin(compiled: CompiledKernel, tool: str, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        return subprocess.run([tool, option, file.name], check=True, text=True, capture_output=True).stdout
+
+
+def _widest_amd(code: str, access: str) -> int:
+    """CDNA spells a width as "dwordx4" or "ushort", and RDNA as "b128" or "u16"."""
+    widths = {"x4": 128, "128": 128, "x3": 96, "96": 96, "x2": 64, "64": 64, "short": 16, "16": 16, "byte": 8, "8": 8}
+    kinds = re.findall(rf"\b(?:global|buffer)_{access}_([a-z0-9]+)", code)
+    return max((next((bits for end, bits in widths.items() if kind.endswith(end)), 32) for kind in kinds), default=0)
+
+
+def _widest_nvidia(code: str, instructions: str) -> int:
     widths = {"128": 128, "F32x4": 128, "64": 64, "F64": 64, "F32x2": 64, "U16": 16, "S16": 16, "U8": 8, "S8": 8}
     return max(
         (
