@@ -3,8 +3,8 @@
 import base64
 import functools
 import re
-import sys
 import zlib
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -18,33 +18,63 @@ from tricaffe.ops.launch import Machine
 from .cases import BY_NAME, CASES
 from .frontends import NchwJax, differentiate
 
-SHARED_BYTES = {
-    "sm_80": 99 * 1024,
-    "sm_90": 227 * 1024,
-    "sm_100": 227 * 1024,
-    "gfx942": 64 * 1024,
-}  # sm_86's, for sm_80
+# What a block may have. sm_80 stands for sm_86 and sm_89 too, and on AMD an eighth of the 64 kB is left as headroom.
+SHARED_KB = {"sm_75": 64, "sm_80": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 56, "gfx1100": 56}
+SPILL_FREE = ("sm_75", "sm_90", "gfx942", "gfx1100")
 STREAMING = ("power", "tile", "tile_backward", "one_hot", "one_hot_backward", "margin")
-REAL_SIZES = (
-    r"(power (2|-0.5)|tile x3|one_hot 16|angular_margin) 256MB"
-    r"|(^roi_align P2|FPN) 1024x7x7 (NCHW float32|NHWC bf16)|C4| (128|1024)x360232 |x85742x3"
-)
+PRODUCTS = ("roi_tiles", "loss_statistics", "loss_logits_backward", "loss_centres_backward", "loss_embeddings_backward")
+
+STREAMING_CASES = r"(power 2|tile x3|one_hot 16|angular_margin) 256MB bf16"
+MAIN_CASES = rf"{STREAMING_CASES}|FPN 1024x7x7| 1024x360232 bf16"
+LOSS_VARIANTS = r" 128x360232 bf16| 1024x360232 (float32-weight|fp16)|x85742x3| 1024x85742 float32"
 
 
-def _real(pattern):
-    return [case for case in bench_cases.suite("sweep") if re.search(pattern, case.name)]
+def _real(pattern, arch):
+    """The launches of the benchmark's cases whose names match."""
+    cases = [case for case in bench_cases.suite("sweep") if re.search(pattern, case.name)]
+    assert cases, pattern
+    return [x for case in cases for x in report.launches(case, Machine(arch))]
 
 
-def _small(case, dtype, machine):
+def _small(name, dtype, machine):
+    case = BY_NAME[name]
     inputs = case.inputs(dtype, "meta")
     return report.planned(lambda: differentiate(tc, case.call, inputs, case.data), machine)
 
 
-def architecture(arch):
-    """Every kernel builds and fits: at real sizes, and in each mode and type, with 64-bit offsets too."""
-    machine = Machine(arch)
-    pattern = r"one_hot 16 256MB bf16|FPN 1024x7x7 (NCHW float32|NHWC bf16)| 1024x360232 bf16"
-    launches = [x for case in _real(pattern) for x in report.launches(case, machine)]
+def _name(x):
+    return x.kernel.__name__.removesuffix("_kernel")
+
+
+def _fitting(launches, arch, may_spill=False):
+    """Compiles the launches and checks their memory. Returns each distinct kernel with its name."""
+    found = {}
+    for x in launches:
+        compiled = offline.compile_launch(x, arch)
+        found[compiled.hash] = _name(x), compiled
+    for name, compiled in found.values():
+        shared, spilled = compiled.metadata.shared, offline.spilled_bytes(compiled)
+        assert shared <= 1024 * SHARED_KB[arch], f"{name} needs {shared} bytes of shared memory"
+        assert may_spill or not spilled, f"{name} spills {spilled} bytes"
+    return list(found.values())
+
+
+def every_kernel(arch):
+    """Each kernel builds and fits, once; those with matrix products do so in each of the main cases."""
+    launches = _small("roi_align", torch.float32, Machine(arch)) + _real(MAIN_CASES, arch)
+    last = {_name(x): x for x in launches}
+    sources = "".join(path.read_text() for path in Path(offline.__file__).parent.glob("*/*kernels.py"))
+    assert set(last) == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
+    _fitting([*last.values(), *(x for x in launches if _name(x) in PRODUCTS)], arch, arch not in SPILL_FREE)
+
+
+def loss_variants(arch):
+    """The loss's other block sizes and operand types fit too."""
+    _fitting([x for x in _real(LOSS_VARIANTS, arch) if _name(x) in PRODUCTS], arch)
+
+
+def modes(arch):
+    """The other modes and types build and fit, with 64-bit offsets."""
     with patch.object(launch, "INT32_REACH", 0):
         for name, dtype, repeatable in (
             ("power_fraction", torch.float64, False),
@@ -56,10 +86,29 @@ def architecture(arch):
             ("rotated", torch.float32, True),
             ("loss_options", torch.float16, False),
         ):
-            launches += _small(BY_NAME[name], dtype, machine._replace(deterministic=repeatable))
-    for x in launches:
-        shared = offline.compile_launch(x, arch).metadata.shared
-        assert shared <= SHARED_BYTES[arch], f"{x.kernel.__name__} needs {shared} bytes of shared memory"
+            _fitting(_small(name, dtype, Machine(arch, deterministic=repeatable)), arch, may_spill=True)
+
+
+def _report(launches, name, arch, **changes):
+    x = next(x for x in launches if _name(x) == name)
+    return offline.report(offline.compile_launch(x._replace(**changes), arch))
+
+
+def spills_are_seen(arch, few_warps):
+    """With too few warps, each thread has too much to hold."""
+    launches = _real(" 1024x360232 bf16", arch)
+    sound, cramped = (_report(launches, "loss_statistics", arch, warps=warps) for warps in (8, few_warps))
+    assert sound.spilled_bytes == 0 < cramped.spilled_bytes, (sound, cramped)
+    assert 0 < sound.registers < cramped.registers, (sound, cramped)
+
+
+def amd_code_is_read(arch):
+    """Reports tell wide accesses from narrow ones, and see the matrix cores."""
+    launches = _real(MAIN_CASES, arch)
+    wide, product = (_report(launches, name, arch) for name in ("tile", "loss_statistics"))
+    narrow = _report(_small("tile_last", torch.float16, Machine(arch)), "tile", arch)
+    assert (wide.load_bits, wide.store_bits, wide.tensor_cores, product.tensor_cores) == (128, 128, False, True), wide
+    assert 0 < narrow.load_bits < 128, narrow
 
 
 def extreme_sizes():
@@ -87,21 +136,20 @@ def extreme_sizes():
 
 def machine_code():
     """At real sizes on sm_90: no spill, and the wide accesses and tensor cores that speed depends on."""
-    rows = list(report.rows(_real(REAL_SIZES)))
+    more = r"(power (2|-0.5)|tile x3|one_hot 16|angular_margin) 256MB|^roi_align P2 1024x7x7 (NCHW float32|NHWC bf16)"
+    launches = _real(rf"{MAIN_CASES}|{LOSS_VARIANTS}|{more}|C4| 128x360232 float32-weight", "sm_90")
     with patch.object(launch, "INT32_REACH", 0):
-        rows += report.rows(
-            _real(r"(power 2|tile x3|one_hot 16|angular_margin) 256MB bf16|^roi_align P2 1024x7x7 NHWC bf16")
-        )
-    assert {row["kernel"] for row in rows} >= {*STREAMING, "roi_rows", "roi_gather", "roi_tiles", "loss_statistics"}
-    for row in rows:
-        kernel = row["kernel"]
-        assert not row["spilled_bytes"], row
-        assert row["shared_bytes"] <= SHARED_BYTES["sm_90"], row
-        assert row["store_bits"] == 128 or not re.match("loss_(logits|centres|embeddings)", kernel), row
-        # OneHot's narrow side is a seventeenth of its traffic.
-        assert row["load_bits"] == 128 or kernel not in {*STREAMING, "roi_gather"} - {"one_hot"}, row
-        assert row["store_bits"] == 128 or kernel not in set(STREAMING) - {"one_hot_backward"}, row
-        assert row["tensor_cores"] or not re.match("roi_tiles|loss_(statistics|logits|centres|embeddings)", kernel), row
+        launches += _real(rf"{STREAMING_CASES}|^roi_align P2 1024x7x7 NHWC bf16", "sm_90")
+    wide_loads = {*STREAMING, "roi_gather"} - {"one_hot"}  # OneHot's narrow side is a seventeenth of its traffic
+    wide_stores = {*STREAMING, *PRODUCTS} - {"one_hot_backward", "roi_tiles", "loss_statistics"}
+    watched = wide_loads | wide_stores | {*PRODUCTS}
+    kernels = [(name, compiled) for name, compiled in _fitting(launches, "sm_90") if name in watched]
+    assert {name for name, _ in kernels} == watched
+    for name, compiled in kernels:
+        found = offline.report(compiled)
+        assert found.load_bits == 128 or name not in wide_loads, (name, found)
+        assert found.store_bits == 128 or name not in wide_stores, (name, found)
+        assert found.tensor_cores or name not in PRODUCTS, (name, found)
 
 
 def jax_lowering():
@@ -141,7 +189,3 @@ def _kernel_code(call):
     return zlib.decompress(
         re.sub(rb"\\([0-9A-F]{2}|.)", lambda m: base64.b16decode(m[1]) if len(m[1]) == 2 else m[1], escaped.encode())
     )
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,37 +1,62 @@
 """What can be known of the GPU code without a GPU."""
 
+import multiprocessing
 import os
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.slow
 
 
-def _check(*arguments):
-    command = [sys.executable, "-m", "tests.offline_checks", *arguments]
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    result = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+def _run(name, *arguments):
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    getattr(import_module("tests.offline_checks"), name)(*arguments)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100", "gfx942"])
-def test_every_kernel_compiles(arch):
-    _check("architecture", arch)
+@pytest.fixture(scope="module")
+def check():
+    """Runs a function of offline_checks.py. They share one process, whose kernels are not the interpreter's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield lambda *arguments: pool.submit(_run, *arguments).result()
 
 
-def test_extreme_sizes_compile():
-    _check("extreme_sizes")
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942", "gfx1100"])
+def test_every_kernel_compiles(check, arch):
+    check("every_kernel", arch)
 
 
-def test_machine_code_at_real_sizes():
-    _check("machine_code")
+@pytest.mark.parametrize("arch", ["sm_75", "gfx942", "gfx1100"])
+def test_loss_variants_fit(check, arch):
+    check("loss_variants", arch)
 
 
-def test_jax_lowers_to_triton_calls():
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_modes_compile(check, arch):
+    check("modes", arch)
+
+
+@pytest.mark.parametrize(("arch", "few_warps"), [("sm_75", 4), ("gfx1100", 1)])
+def test_reports_show_spills(check, arch, few_warps):
+    check("spills_are_seen", arch, few_warps)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
+def test_reports_read_amd_code(check, arch):
+    check("amd_code_is_read", arch)
+
+
+def test_extreme_sizes_compile(check):
+    check("extreme_sizes")
+
+
+def test_machine_code_at_real_sizes(check):
+    check("machine_code")
+
+
+def test_jax_lowers_to_triton_calls(check):
     if not (find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin")):
         pytest.skip("needs JAX's CUDA plugin, which `make test` installs")
-    _check("jax_lowering")
+    check("jax_lowering")
