@@ -130,7 +130,7 @@ def _objection(search: Search, entries: Entries, machine: Machine, shared_bytes:
                     compiled = offline.compile_launch(launch, machine.arch)
                     if compiled.metadata.shared > shared_bytes:
                         return "too much shared memory"
-                    if machine.arch.startswith("sm_") and offline.report(compiled).spilled_bytes:
+                    if offline.spilled_bytes(compiled):
                         return "spills"
         except Exception as error:  # some block shapes do not compile
             return f"{type(error).__name__}: {str(error)[-200:]}"

@@ -40,11 +40,12 @@ for _section in TABLE.values():
 
 
 def settings(machine: Machine, kernel: str, variant: str | int | None = None) -> dict[str, int]:
-    """The defaults, then the architecture's entries; in each, "kernel/variant" refines "kernel"."""
+    """The defaults, the family's entries, then the architecture's; in each, "kernel/variant" refines "kernel"."""
     key = kernel if variant is None else f"{kernel}/{variant}"
     _check({key: {}})
+    family = machine.arch[:4]  # "gfx9" is AMD's CDNA, and "gfx1" its RDNA
     found: dict[str, int] = {}
-    for section in (TABLE["default"], TABLE.get(machine.arch, {}), _overrides):
+    for section in (TABLE["default"], TABLE.get(family, {}), TABLE.get(machine.arch, {}), _overrides):
         found |= section.get(kernel, {}) | section.get(key, {})
     return found
 

@@ -62,7 +62,9 @@ def pytest_generate_tests(metafunc):
     """The interpreter is slow and runs the same plans for both frameworks, so JAX gets it in marked tests only."""
     if "front" in metafunc.fixturenames:
         both = HAS_GPU or metafunc.definition.get_closest_marker("jax_kernels")
-        metafunc.parametrize("front", ["torch-kernels", "torch-cpu", "jax-cpu", *["jax-kernels"] * bool(both)], indirect=True)
+        metafunc.parametrize(
+            "front", ["torch-kernels", "torch-cpu", "jax-cpu", *["jax-kernels"] * bool(both)], indirect=True
+        )
 
 
 @pytest.fixture

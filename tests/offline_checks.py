@@ -183,6 +183,23 @@ def jax_lowering():
         assert re.search(rb"ld\.global\S*\.v4\.b32|cp\.async\S+ .*0x10", code), case
 
 
+def jax_compiles():
+    """The loss's chunks share their kernels, so ten times the classes compile no more of them."""
+    import jax
+
+    def distinct(classes):
+        shapes = [((16, 16), "float32"), ((classes, 16), "float32"), ((16,), "int32")]
+        step = jax.jit(jax.value_and_grad(NchwJax().margin_cross_entropy, (0, 1)))
+        before = len(_triton._entry_points)
+        text = step.trace(*(jax.ShapeDtypeStruct(*x) for x in shapes)).lower(lowering_platforms=("cuda",)).as_text()
+        return len(_triton._entry_points) - before, text.count("custom_call @triton_kernel_call")
+
+    from tricaffe.jax import _triton
+
+    (few, few_calls), (many, many_calls) = distinct(200_000), distinct(2_000_000)
+    assert many <= few and many_calls > 5 * few_calls
+
+
 def _kernel_code(call):
     """The call's configuration is a compressed message that holds the PTX."""
     escaped = re.search(r'(?:backend_config|opaque) = "((?:[^"\\]|\\.){99,})"', call)[1]

@@ -56,7 +56,8 @@ def test_machine_code_at_real_sizes(check):
     check("machine_code")
 
 
-def test_jax_lowers_to_triton_calls(check):
+@pytest.mark.parametrize("name", ["jax_lowering", "jax_compiles"])
+def test_jax_lowers_to_triton_calls(check, name):
     if not (find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin")):
         pytest.skip("needs JAX's CUDA plugin, which `make test` installs")
-    check("jax_lowering")
+    check(name)
