@@ -3,15 +3,15 @@
 import math
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from .primitive import ITEM_SIZE, Array, Framework, Tensor
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 INTEGERS = tuple(name for name in ITEM_SIZE if "int" in name)
+holds: Callable[[Any], bool] = bool
+"""Decides a comparison of sizes. PyTorch's front end puts in one that also takes sizes that depend on data."""
 
 
 def value_checks_on(default: bool) -> bool:
@@ -38,13 +38,25 @@ def is_integer(value: object) -> bool:
     return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
+def number(value: Any) -> Any:
+    """A NumPy scalar, or a 0-d array that is on the host and needs no gradient, as a Python number. Else `value`."""
+    if type(value) in (float, int, bool) or getattr(value, "ndim", None) != 0:
+        return value
+    if getattr(value, "requires_grad", False) or not getattr(value, "is_cpu", True):
+        return value
+    try:
+        return value.item()
+    except TypeError:  # JAX is tracing it
+        return value
+
+
 def _kind(value: object) -> str:
-    is_array = hasattr(value, "ndim") and not isinstance(value, np.generic)
-    return type(value).__name__ + ("; this option is static, so it takes no array" if is_array else "")
+    note = "; this option is static, so an array must be 0-d, on the host, and neither traced nor differentiated"
+    return type(value).__name__ + (note if hasattr(value, "ndim") else "")
 
 
 def real(name: str, value: Any) -> float:
-    if type(value) is not float and not is_real(value):
+    if not is_real(value := number(value)):
         raise TypeError(f"{name} must be a real number, got {_kind(value)}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
@@ -52,15 +64,15 @@ def real(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
-    if not is_integer(value):
+    if not is_integer(value := number(value)):
         raise TypeError(f"{name} must be an integer, got {_kind(value)}")
     return int(value)
 
 
 def flag(name: str, value: object) -> bool:
-    if type(value) is not bool and not isinstance(value, np.bool_):
+    if type(value := number(value)) is not bool:
         raise TypeError(f"{name} must be a bool, got {value!r}")
-    return bool(value)
+    return value
 
 
 def choice(name: str, value: object, allowed: Sequence[str]) -> str:
@@ -76,7 +88,7 @@ def within(name: str, value: float, least: float, most: float) -> None:
 
 def extent(name: str, value: int, least: int, most: int) -> None:
     """For an array's size. A symbolic one is checked when the op runs: a test here would narrow an exported range."""
-    if type(value) is int:
+    if type(value) is int and (holds(value < least) or holds(value > most)):
         within(name, value, least, most)
 
 
@@ -88,7 +100,7 @@ def dtype(name: str, x: Array, allowed: Sequence[str] = FLOATS) -> None:
 def shape(name: str, x: Array, *expected: int | str) -> None:
     """A string stands for any size."""
     if len(x.shape) != len(expected) or any(
-        not isinstance(want, str) and want != got for want, got in zip(expected, x.shape, strict=True)
+        not isinstance(want, str) and holds(want != got) for want, got in zip(expected, x.shape, strict=True)
     ):
         raise ValueError(f"{name} must have shape [{', '.join(map(str, expected))}], got {list(x.shape)}")
 

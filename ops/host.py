@@ -1,24 +1,22 @@
-"""Run a primitive's NumPy path."""
+"""Run the primitives that have loops of their own for the CPU."""
 
 import ctypes
 import mmap
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from . import threads
-from .primitive import AnyOptions, Primitive
+from .primitive import AnyOptions
 
+LOOPS = {"roi_align": "tricaffe.ops.roi_align.cpu", "roi_align_backward": "tricaffe.ops.roi_align.cpu"}
+"""Where each one's function is. Those modules are slow to import, so that waits for the first call."""
 HUGE = 2**22  # bytes, from which NumPy asks for huge pages
 MADV_HUGEPAGE = 14
-
-
-def summing_type(x: np.ndarray) -> type:
-    """`primitive.accumulator` for an array of floats. A NumPy type is slow to tell its name."""
-    return np.float64 if x.itemsize == 8 else np.float32
 
 
 def _ask_for_huge_pages(x: np.ndarray) -> None:
@@ -31,7 +29,7 @@ def _ask_for_huge_pages(x: np.ndarray) -> None:
 
 
 def run(
-    primitive: Primitive,
+    name: str,
     options: AnyOptions,
     outputs: Sequence[np.ndarray],
     inputs: Sequence[np.ndarray | None],
@@ -43,4 +41,4 @@ def run(
             _ask_for_huge_pages(output)
     threads.limit.set(cores)
     with np.errstate(all="ignore"):
-        primitive.cpu(options, outputs, *inputs)
+        getattr(import_module(LOOPS[name]), name)(options, outputs, *inputs)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .primitive import Array
+from .primitive import Array, accumulator
 
 INT32_REACH = 2**31 - 2**20
 """The largest offset left to 32-bit arithmetic, with room for the masked end of a block."""
@@ -102,6 +102,11 @@ def cdiv(n: int, block: int) -> int:
 def power_of_two(n: int, least: int = 1, most: int = 2**30) -> int:
     """The first power of two at or above `n`, clamped."""
     return min(max(1 << max(n - 1, 0).bit_length(), least), most)
+
+
+def summing_type(dtype: str, additions: int) -> str:
+    """For a running sum. Each addition may lose half a unit in the last place, so a long one needs float64."""
+    return accumulator(dtype) if additions <= 64 else "float64"
 
 
 def size(x: Array) -> int:

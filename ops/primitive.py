@@ -1,6 +1,7 @@
 """How an op describes itself to the front ends."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -11,6 +12,7 @@ Tensor = Any
 AnyOptions = Any
 """An instance of a primitive's own NamedTuple of options."""
 MOST_PLANS = 1024
+FLOAT32_MAX = (2 - 2.0**-23) * 2.0**127
 
 ITEM_SIZE = {
     **dict.fromkeys(("bool", "int8", "uint8"), 1),
@@ -81,7 +83,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """One custom op. Its launch plan and NumPy path are the functions of its name in its family's `plan` and `cpu`.
+    """One custom op. Its launch plan is the function of its name in its family's `plan`.
 
     Rules use None for a zero tangent or gradient, and need not cast their results.
     """
@@ -91,6 +93,7 @@ class Primitive:
     inputs: tuple[str, ...]  # "name?" may be None; a last "name[]" takes all remaining inputs
     options: Any  # a NamedTuple class
     outputs: Callable[..., Sequence[Output]]  # (options, *arrays): checks the call and gives the shapes
+    formula: Callable[..., Sequence[Tensor]]  # (an `arrays.Arrays`, options, *inputs) -> outputs
     # (xp, call, *tangents) -> a tangent per output. None: reverse mode only.
     jvp: Callable[..., Sequence[Tensor]] | None
     # (xp, call, needs, *grads) -> a gradient per input. It may not read an input that the primitive is linear in.
@@ -145,19 +148,12 @@ class Primitive:
     def plan(self, *args: Hashable) -> Any:
         """(machine, options, outputs, *inputs) -> Plan. Triton is first imported here."""
         try:
-            make = _function(f"{self.family}.plan", self.name)
+            plans = import_module(f"{self.family}.plan")
         except ModuleNotFoundError as error:
-            raise RuntimeError(f"tricaffe needs Triton to run its kernels: {error}") from error
-        return make(*args)
-
-    def cpu(self, *args: Any) -> None:
-        """(options, outputs, *inputs): fills NumPy arrays."""
-        _function(f"{self.family}.cpu", self.name)(*args)
-
-
-@functools.cache
-def _function(module: str, name: str) -> Any:
-    return getattr(import_module(module), name)
+            raise RuntimeError(
+                f"tricaffe needs Triton to run its kernels ({error}); `with tricaffe.portable():` runs without it"
+            ) from error
+        return getattr(plans, self.name)(*args)
 
 
 def stacked(xp: Framework, size: int, batched: Sequence[bool], *inputs: Tensor) -> list[Tensor]:
@@ -181,3 +177,11 @@ def total(*terms: Tensor) -> Tensor:
 
 def accumulator(*dtypes: str) -> str:
     return "float64" if "float64" in dtypes else "float32"
+
+
+def to_float32(value: float, rounding: Callable[[float], int] = round) -> float:
+    """In plain Python, which torch.compile can trace. `rounding` may be `math.ceil`."""
+    if abs(value) > FLOAT32_MAX:
+        return -FLOAT32_MAX if rounding is math.ceil and -math.inf < value < 0 else math.copysign(math.inf, value)
+    step = 2.0 ** max(math.frexp(value)[1] - 24, -149)
+    return rounding(value / step) * step

@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
-PIECE = 2**17  # entries
-MOST_STREAMING = 8  # further threads would only queue for the GIL and for memory
 Index = tuple[Any, ...]
 Item = TypeVar("Item")
 
@@ -30,7 +28,12 @@ def each(work: Callable[[Item], object], items: Sequence[Item], most: int) -> No
         share(0, 1)
         return
     with ThreadPoolExecutor(count - 1) as pool:
-        others = [pool.submit(copy_context().run, share, thread, count) for thread in range(1, count)]
+        others = []
+        for thread in range(1, count):
+            try:
+                others.append(pool.submit(copy_context().run, share, thread, count))
+            except RuntimeError:  # Python starts no thread once the main one has ended
+                share(thread, count)
         share(0, count)
         for other in others:
             other.result()
@@ -42,13 +45,3 @@ def pieces(shape: Sequence[int], entries: int) -> list[Index]:
     steps = [1] * axis + [entries // math.prod(shape[axis + 1 :])]
     cuts = ([slice(i, i + step) for i in range(0, n, step)] for n, step in zip(shape, steps, strict=False))
     return list(itertools.product(*cuts))
-
-
-def each_piece(work: Callable[[Index], object], shape: Sequence[int], weight: int = 1) -> None:
-    """Cover an array of this shape, each of whose entries stands for `weight` entries of work."""
-    entries = max(PIECE // weight, 1)
-    if math.prod(shape) <= entries:
-        work((...,))
-    else:
-        parts = pieces(shape, entries)
-        each(work, parts, min(len(parts) // 4, MOST_STREAMING))  # starting a thread costs about a piece

@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import tricaffe
+
 HAS_GPU = torch.cuda.is_available()
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -52,39 +54,52 @@ def kernels(monkeypatch):
     return "cpu"
 
 
-@pytest.fixture(params=["kernels", "cpu"])
-def device(request):
-    """Runs a test twice: on the kernels, and on the NumPy path."""
-    return request.getfixturevalue("kernels") if request.param == "kernels" else "cpu"
-
-
 def pytest_generate_tests(metafunc):
-    """The interpreter is slow and runs the same plans for both frameworks, so JAX gets it in marked tests only."""
+    """A test that takes `device` or `front` runs on the kernels and the CPU, and on any paths that it is marked `also`.
+
+    The interpreter is slow and runs the same plans for both frameworks, so JAX gets it only where a test asks.
+    """
+    also = [name for mark in metafunc.definition.iter_markers("also") for name in mark.args]
+    fronts = dict.fromkeys(["torch-kernels", "torch-cpu", "jax-cpu", *["jax-kernels"] * HAS_GPU, *also])
     if "front" in metafunc.fixturenames:
-        both = HAS_GPU or metafunc.definition.get_closest_marker("jax_kernels")
-        metafunc.parametrize(
-            "front", ["torch-kernels", "torch-cpu", "jax-cpu", *["jax-kernels"] * bool(both)], indirect=True
-        )
+        metafunc.parametrize("front", list(fronts), indirect=True)
+    if "device" in metafunc.fixturenames:
+        paths = [name.removeprefix("torch-") for name in fronts if name.startswith("torch-")]
+        metafunc.parametrize("device", paths, indirect=True)
+
+
+def _take(request, path):
+    """ "formula" is what RoIAlign runs on devices that are not here."""
+    if path == "formula":
+        request.getfixturevalue("monkeypatch").setattr("tricaffe.ops.host.LOOPS", {})
+    if path == "portable":
+        block = tricaffe.portable()
+        block.__enter__()
+        request.addfinalizer(lambda: block.__exit__(None, None, None))
+    return request.getfixturevalue("kernels") if path == "kernels" else "cpu"
+
+
+@pytest.fixture
+def device(request):
+    return _take(request, request.param)
 
 
 @pytest.fixture
 def front(request):
-    """Each framework on each path."""
     from . import frontends
 
     framework, path = request.param.split("-")
-    device = request.getfixturevalue("kernels") if path == "kernels" else "cpu"
-    return {"torch": frontends.Torch, "jax": frontends.Jax}[framework](device)
+    return {"torch": frontends.Torch, "jax": frontends.Jax}[framework](_take(request, path))
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Blocks so small that a test's few elements span several programs, loop trips and chunks."""
-    from tricaffe.ops import threads, tuning
+    from tricaffe.ops import tuning
 
-    monkeypatch.setattr(threads, "PIECE", 24)
-    monkeypatch.setattr("tricaffe.ops.one_hot.cpu.FEW", 0)
-    monkeypatch.setattr("tricaffe.ops.roi_align.cpu.TRANSPOSED", 24)
+    monkeypatch.setattr("tricaffe.torch._arrays.PIECE", 24)
+    for module in ("torch._arrays", "ops.arrays"):
+        monkeypatch.setattr(f"tricaffe.{module}.CPU_ENTRIES", 64)
     streaming = {"bytes": 512, "warps": 1}
     products = {"rows": 16, "classes": 16, "depth": 16, "warps": 1}
     entries = dict.fromkeys(("power", "tile", "tile_backward", "one_hot", "one_hot_backward", "margin"), streaming)

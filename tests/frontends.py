@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tricaffe.torch as tc
 
@@ -44,6 +45,18 @@ def expected(call, inputs, leaves=1, grad=None):
     return differentiate(
         reference, call, [x.cpu().double() if x.is_floating_point() else x.cpu() for x in inputs], leaves, grad
     )
+
+
+class Largest(TorchDispatchMode):
+    """Notes the size of the largest tensor that is made."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.elements = max(self.elements, result.numel())
+        return result
 
 
 class Frontend:

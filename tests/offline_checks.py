@@ -1,6 +1,7 @@
 """Compile for GPUs that are not here. test_offline.py runs these in a process without Triton's interpreter."""
 
 import base64
+import dataclasses
 import functools
 import re
 import zlib
@@ -91,7 +92,7 @@ def modes(arch):
 
 def _report(launches, name, arch, **changes):
     x = next(x for x in launches if _name(x) == name)
-    return offline.report(offline.compile_launch(x._replace(**changes), arch))
+    return offline.report(offline.compile_launch(dataclasses.replace(x, **changes), arch))
 
 
 def spills_are_seen(arch, few_warps):

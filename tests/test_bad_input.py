@@ -41,7 +41,7 @@ WRONG = [
     ("margin_cross_entropy(x, x.T, labels)", ValueError, "embeddings must have as many columns as weight, 2, got 3"),
     ("margin_cross_entropy(x, maps, labels)", ValueError, r"weight must have shape \[.*, D\], got \[2, 3, 4, 5\]"),
     ("cosin_add_m(x, labels, x[0])", ValueError, r"^m must have shape \[2\]"),
-    ("power(x, x[0, 0])", TypeError, "power must be a real number, got .*static"),
+    ("power(x, x[0])", TypeError, "power must be a real number, got .*static"),
     ("margin_cross_entropy(x, x, labels, sub_centers=3)", ValueError, "weight must have a multiple of 3"),
     ("margin_cross_entropy(x, x, labels, reduction='max')", ValueError, "reduction must be one of"),
     ("margin_cross_entropy(x, x, labels, label_smoothing=2)", ValueError, "label_smoothing must be from 0.0 to 1.0"),

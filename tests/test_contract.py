@@ -1,4 +1,4 @@
-"""The rules that hold for every op, on the kernels and the NumPy path, in both frameworks."""
+"""The rules that hold for every op, on every path, in both frameworks."""
 
 import json
 from pathlib import Path
@@ -17,13 +17,13 @@ from .cases import BOXES, BY_NAME, CASES, LABELS, Case, uniform
 from .conftest import HAS_GPU
 from .frontends import TOLERANCE, Torch, assert_close, differentiate, expected
 
-pytestmark = pytest.mark.usefixtures("guarded")
+pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.also("torch-formula", "torch-portable")]
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 KNOWN = [json.loads(line) for line in Path(__file__).with_name("original_layers.jsonl").read_text().splitlines()]
 
 
 @every_case
-@pytest.mark.jax_kernels
+@pytest.mark.also("jax-kernels", "jax-portable")
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_matches_the_reference(request, front, case, dtype, guarded):
     # Rounded operands move a logit by scale · epsilon, so the loss is judged apart, against PyTorch's own error.
@@ -74,7 +74,7 @@ def test_stride_zero_inputs_and_gradient(device, case):
 
 
 @every_case
-@pytest.mark.jax_kernels
+@pytest.mark.also("jax-kernels", "jax-formula", "jax-portable")
 def test_no_rows(front, case):
     full = case.inputs(torch.float32)
     inputs = [x[:0] if i in case.rows else x for i, x in enumerate(full)]

@@ -126,11 +126,6 @@ def test_a_traced_margin_compiles_once():
     assert function._cache_size() == 1
 
 
-def test_other_platforms_get_a_clear_error():
-    with pytest.raises(NotImplementedError, match="runs on CPUs and GPUs, got the platform tpu"):
-        jax.jit(lambda x: API.power(x, 2)).trace(jnp.ones(3)).lower(lowering_platforms=("tpu",))
-
-
 @pytest.mark.parametrize("kind", ["Explicit", "Auto"])
 @every_case
 def test_inputs_sharded_over_a_mesh(case, kind):

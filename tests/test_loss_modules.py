@@ -9,10 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import tricaffe.torch as tc
 from tricaffe.torch.nn import _losses
+
+from .frontends import Largest
 
 every_peer = pytest.mark.parametrize("name", ["ArcFaceLoss", "CosFaceLoss", "SubCenterArcFaceLoss"])
 both_losses = pytest.mark.parametrize("kind", [tc.nn.ArcFaceLoss, tc.nn.CosFaceLoss])
@@ -214,15 +215,6 @@ def test_autocast_and_a_gradient_scaler_train_float32_weights(dtype, device):
 
 @pytest.mark.parametrize("sub_centers", [1, 3])
 def test_predict_finds_the_top_class_without_the_whole_matrix(sub_centers, monkeypatch):
-    class Largest(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor) and not function.is_view:
-                self.elements = max(self.elements, result.numel())
-            return result
-
     monkeypatch.setattr(_losses, "CHUNK_ELEMENTS", 1000)
     head, (embeddings, _) = tc.nn.ArcFaceLoss(203, 8, sub_centers=sub_centers).double(), batch(40)
     head.weight.data[[7 * sub_centers, -1]] = embeddings.data[0]  # a tie between chunks

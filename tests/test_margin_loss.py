@@ -1,7 +1,5 @@
 """The fused loss: parity with the plain formula, and the inputs that break other libraries."""
 
-import tracemalloc
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,12 +9,13 @@ from torch.nn import functional
 import tricaffe.torch as tc
 from bench import formulas
 from tricaffe.ops import tuning
-from tricaffe.ops.margin_loss import cpu
+from tricaffe.ops.margin_loss import formula, spec
+from tricaffe.torch._arrays import InOp
 
 from .cases import uniform
-from .frontends import TOLERANCE, Torch, assert_close, differentiate, expected
+from .frontends import TOLERANCE, Largest, NchwJax, Torch, jax_on, to_jax, assert_close, differentiate, expected
 
-pytestmark = pytest.mark.usefixtures("guarded")
+pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.also("torch-portable")]
 
 
 def _loss(api, embeddings, weight, labels):
@@ -42,13 +41,12 @@ def _inputs(rows=6, classes=20, depth=16, dtype=torch.float32):
         }
     ),
 )
-def test_matches_the_plain_formula(front, small_blocks, monkeypatch, rows, classes, depth, options):
+def test_matches_the_plain_formula(front, small_blocks, rows, classes, depth, options):
     def call(api, embeddings, weight, margin, cos_margin, scale, labels):
         return api.margin_cross_entropy(
             embeddings, weight, labels, margin, cos_margin=cos_margin, scale=scale, **options
         )
 
-    monkeypatch.setattr(cpu, "CHUNK_ENTRIES", 64)
     values = uniform(rows, low=-0.3, high=1.5), uniform(rows, high=0.3), torch.tensor(12.0).double()
     inputs = [uniform(rows, depth), uniform(classes * options["sub_centers"], depth), *values]
     front.check(call, [*inputs, torch.randint(-1, classes, (rows,))], leaves=5)
@@ -201,10 +199,15 @@ def test_no_margin_is_scaled_cross_entropy(device):
     )
 
 
-def test_the_numpy_path_never_holds_the_logits():
+def test_the_formula_never_holds_the_logits():
     embeddings, weight, labels = _inputs(512, 100_000, 8)
-    tracemalloc.start()
-    _loss(tc, embeddings.requires_grad_(), weight.requires_grad_(), labels).backward()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert 2**20 < peak < 512 * 100_000 * 4 / 5
+    inputs = spec.Inputs(embeddings, weight, labels, *torch.tensor([0.5, 0, 64]))
+    options, xp = spec.options("linear", False, 1, 0.0, "mean"), InOp(on_cpu=True)
+    with Largest() as largest:
+        losses, _, *saved = formula.margin_cross_entropy(xp, options, *inputs)
+        formula.margin_cross_entropy_backward(xp, spec.BackwardOptions(True, True, options), *inputs, *saved, losses, None)
+    assert weight.numel() < largest.elements < 512 * 100_000 / 20
+    with jax_on("cpu", x64=False) as jax:
+        step = jax.jit(jax.grad(NchwJax().margin_cross_entropy, (0, 1)))
+        plan = step.lower(to_jax(embeddings), to_jax(weight), to_jax(labels.int())).compile().memory_analysis()
+    assert 2**20 < plan.temp_size_in_bytes < 512 * 100_000 * 4 / 4

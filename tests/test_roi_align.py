@@ -13,7 +13,7 @@ from bench.runner import deterministic
 from .cases import BOXES, BY_NAME, CASES, uniform
 from .frontends import Torch, assert_close, differentiate, expected, jax_on, to_jax, to_torch, upstream
 
-pytestmark = pytest.mark.usefixtures("guarded")
+pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.also("torch-formula")]
 fewer = settings(max_examples=max(settings().max_examples * 2 // 5, 1))
 NAN, INF = float("nan"), float("inf")
 
@@ -36,6 +36,7 @@ def _torchvision(x, rois, *args):
     return differentiate(torchvision.ops, lambda api, *inputs: api.roi_align(*inputs, *args), [x, rois], 1)
 
 
+@pytest.mark.also("torch-portable", "jax-formula")
 @given(maps, boxes, bins, st.sampled_from([1.0, 0.5, 0.3]), st.sampled_from([-1, 1, 2, 3]), st.booleans())
 def test_torchvision_parity(front, shape, rois, size, scale, ratio, aligned):
     if aligned and ratio < 0:  # torchvision's sample count is negative for an inverted box, and it crashes
@@ -47,6 +48,7 @@ def test_torchvision_parity(front, shape, rois, size, scale, ratio, aligned):
 
 
 @fewer
+@pytest.mark.also("jax-formula")
 @given(maps, boxes, bins, st.sampled_from([0, 2]), st.booleans(), interpolations, st.sampled_from(["mean", "max"]))
 def test_options_and_box_gradients(front, shape, rois, size, ratio, aligned, interpolation, reduction):
     options = {"interpolation": interpolation, "reduction": reduction, "pad_ratio": 0.15, "box_grad": True}
@@ -56,6 +58,7 @@ def test_options_and_box_gradients(front, shape, rois, size, ratio, aligned, int
 
 
 @fewer
+@pytest.mark.also("jax-formula")
 @given(maps, boxes, bins, st.sampled_from([2.0, 0.5]), st.sampled_from([0.0, 0.2]), interpolations, st.booleans())
 def test_caffe(front, shape, rois, size, scale, pad_ratio, interpolation, several):
     args = size, scale, pad_ratio, interpolation, several
@@ -63,6 +66,7 @@ def test_caffe(front, shape, rois, size, scale, pad_ratio, interpolation, severa
 
 
 @fewer
+@pytest.mark.also("jax-formula")
 @given(maps, boxes, bins, st.sampled_from([0, 2]), st.booleans(), st.booleans(), st.floats(-7, 7))
 def test_rotated(front, shape, rois, size, ratio, aligned, clockwise, angle):
     rois = functional.pad(_away_from_jumps(rois), (0, 1), value=angle)

@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tricaffe.torch as tc
+from tricaffe.ops import tuning
 
 from . import reference
 from .cases import uniform
 from .frontends import TOLERANCE, assert_close
 
-pytestmark = pytest.mark.usefixtures("guarded", "small_blocks")
+pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.also("torch-portable")]
 shapes = st.lists(st.integers(1, 7), max_size=3).map(tuple)
 FALLBACKS = ["linear", "continuous", "easy", "clip", "none"]
 NAN, INF = float("nan"), float("inf")
@@ -79,11 +80,19 @@ def test_tile(front, shape, tiles, axis):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)
-@pytest.mark.jax_kernels
+@pytest.mark.also("jax-kernels")
 def test_tile_copies_integers(front, dtype):
     x = torch.randint(0, 2 if dtype == torch.bool else 100, (3, 150)).to(dtype)
     (out,) = front.run(lambda api, x: api.tile(x, 2), [x], leaves=0)
     assert torch.equal(out.to(dtype), torch.cat([x, x], 1))
+
+
+def test_a_million_tiles_sum_as_exactly_as_pytorch(front):
+    shape = 1, 3
+    grad = torch.full((1, shape[1] * 10**6), 0.1)
+    with tuning.overridden({"tile": {"bytes": 2**22}, "tile_backward": {"bytes": 256}}):
+        _, total = front.run(lambda api, x: api.tile(x, 10**6), [torch.zeros(shape)], grad=grad)
+    assert_close(total, torch.full(shape, 1e5), 1e-6)
 
 
 def test_tile_gradient_is_rounded_once(front):

@@ -1,4 +1,4 @@
-"""What a primitive lowers to: Triton calls on XLA's stream on a GPU, and a callback on the CPU."""
+"""What a primitive lowers to: Triton calls on a GPU, a callback for the CPU's loops, and otherwise its formula."""
 
 import os
 from collections.abc import Sequence
@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tricaffe.ops import host
+from tricaffe.ops import arrays, host
 from tricaffe.ops.launch import Machine, contiguous, interpreting, size
 from tricaffe.ops.primitive import AnyOptions, Array, Primitive
+
+from ._arrays import Formulas
 
 
 def spread(present: Sequence[bool], values: Sequence[Any]) -> list[Any]:
@@ -46,7 +48,7 @@ def _host_job(
 
             run_on_numpy(primitive, Machine("interpreter", 2, allow_tf32=tf32), options, results, inputs)
         else:
-            host.run(primitive, options, results, inputs, _cores())
+            host.run(primitive.name, options, results, inputs, _cores())
 
     outputs = primitive.outputs(options, *_describe(spread(present, args)))
     return [jax.ShapeDtypeStruct(x.shape, np.dtype(x.dtype)) for x in outputs], fill
@@ -63,8 +65,25 @@ def run_on_copies(primitive: Primitive, *args: jax.Array, **params: Any) -> Any:
     return jax.pure_callback(callback, types, *args)
 
 
+def run_formula(
+    primitive: Primitive,
+    *args: jax.Array,
+    options: AnyOptions,
+    present: Sequence[bool],
+    tf32: bool,
+    entries: int = arrays.DEVICE_ENTRIES,
+) -> list[jax.Array]:
+    inputs = spread(present, args)
+    outputs = primitive.outputs(options, *_describe(inputs))
+    if all(0 in x.shape for x in outputs):
+        return [jnp.zeros(x.shape, x.dtype) for x in outputs]
+    return [*primitive.formula(Formulas(False, tf32, entries), options, *inputs)]
+
+
 def run_on_cpu(primitive: Primitive, *args: jax.Array, **params: Any) -> Any:
-    """On XLA's own buffers, where JAX offers them: copying takes several times as long as most ops."""
+    """A callback works on XLA's own buffers, where JAX offers them: copying can take longer than the op."""
+    if primitive.name not in host.LOOPS and not interpreting():
+        return run_formula(primitive, *args, **params, entries=arrays.CPU_ENTRIES)
     try:
         from jax.experimental.buffer_callback import buffer_callback
     except ImportError:

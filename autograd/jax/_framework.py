@@ -1,4 +1,4 @@
-"""JAX as `ops` sees it: each primitive becomes a JAX primitive, with its rules."""
+"""Each primitive becomes a JAX primitive, with its rules."""
 
 import functools
 import re
@@ -12,60 +12,16 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
+from tricaffe.ops import portable
 from tricaffe.ops.checks import value_checks_on
-from tricaffe.ops.primitive import AnyOptions, Array, Call, Primitive, Tensor
+from tricaffe.ops.primitive import AnyOptions, Array, Call, Output, Primitive, Tensor
 from tricaffe.ops.registry import PRIMITIVES
 
 from . import _executor
+from ._arrays import OPS, XP, Formulas
 
-
-class _Jax:
-    np: Any = jnp
-    array_types: tuple[type, ...] = (jax.Array, numpy.ndarray, numpy.generic)
-    array_name = "JAX or NumPy array"
-
-    def call(self, name: str, inputs: Sequence[Tensor], options: AnyOptions) -> Sequence[jax.Array]:
-        op = _OPS[name]
-        present = tuple(x is not None for x in inputs)
-        args = _equally_varying([_whole(jnp.asarray(x)) for x in inputs if x is not None])
-        params = {"options": options, "present": present, "tf32": _allows_tf32()}
-        if op.primitive.verify and value_checks_on(default=False):
-            _verify(op.primitive, options, _executor.spread(present, args))
-        return op.jax.bind(*args, **params) if op.primitive.jvp else op.reverse_only(args, params)
-
-    def accept(self, name: str, x: Tensor) -> Any:
-        """Without x64, JAX would keep the low 32 bits of a NumPy integer. A label or level stays out of range."""
-        if isinstance(x, jax.Array) or x.dtype.kind not in "iu" or x.dtype == jax.dtypes.canonicalize_dtype(x.dtype):
-            return x
-        limits = numpy.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
-        clipped = numpy.clip(x, limits.min, limits.max)
-        if name not in ("labels", "levels") and (clipped != x).any():
-            raise ValueError(f"{name} must fit in {limits.dtype} without jax_enable_x64, got {x[clipped != x][0]}")
-        return clipped.astype(limits.dtype)
-
-    def dtype(self, x: Tensor) -> str:
-        return str(x.dtype.name)
-
-    def cast(self, x: Tensor, dtype: str) -> jax.Array:
-        return jnp.asarray(x, jax.dtypes.canonicalize_dtype(dtype))
-
-    def arange(self, n: int, beside: Tensor) -> jax.Array:
-        return jnp.arange(n)
-
-    def zeros(self, shape: tuple[int, ...], dtype: str, beside: Tensor) -> jax.Array:
-        return jnp.zeros(shape, dtype)
-
-    def with_image_numbers(self, parts: Sequence[Any]) -> jax.Array:
-        return jnp.concatenate([jnp.pad(x, ((0, 0), (1, 0)), constant_values=image) for image, x in enumerate(parts)])
-
-    def loop(self, function: Callable[[Sequence[Any]], Sequence[Any]], inputs: Sequence[Tensor]) -> Any:
-        return jax.lax.map(function, inputs)
-
-    def parameter(self, value: Any, beside: Tensor) -> jax.Array:
-        return self.cast(value, "float64") if isinstance(value, float) else value
-
-
-XP = _Jax()
+_PORTABLE = jax.make_user_context(default_value=False)
+portable.CACHE_KEYS.append(lambda: _PORTABLE(True))
 
 
 def _allows_tf32() -> bool:
@@ -74,12 +30,20 @@ def _allows_tf32() -> bool:
     return bool(name and re.fullmatch(r"default|fastest|high|bfloat16|tensorfloat32|(ANY_F8|B?F16|TF32)_[^X]*", name))
 
 
-def _whole(x: Tensor) -> jax.Array:
-    """A kernel needs all of an array. Gathering it here lets the gradient return to its explicit sharding."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return x
-    return jax.sharding.reshard(x, (sharding if isinstance(x, jax.core.Tracer) else x.sharding).update(spec=jax.P()))
+def _with_auto_axes(
+    run: Callable[..., list[jax.Array]], args: Sequence[Tensor], outputs: Sequence[Output]
+) -> list[jax.Array]:
+    """On explicitly sharded arrays, let XLA split the work. Each result is sharded as the first input is, if it can."""
+    sharded = next((x for x in args if any(jax.typeof(x).sharding.spec)), None)
+    if sharded is None:
+        return run(*args)
+    sharding = jax.typeof(sharded).sharding if isinstance(sharded, jax.core.Tracer) else sharded.sharding
+    first = [*zip(args[0].shape, jax.typeof(args[0]).sharding.spec, strict=True)]
+    specs = [
+        jax.P(*[axes if size and n % size == 0 else None for n, (size, axes) in zip(x.shape, first, strict=False)])
+        for x in outputs
+    ]
+    return jax.sharding.auto_axes(run, out_sharding=[sharding.update(spec=spec) for spec in specs])(*args)
 
 
 def _varying(aval: Any) -> frozenset[Any]:
@@ -103,7 +67,6 @@ def _describe(x: Tensor) -> Array | None:
 
 def _verify(primitive: Primitive, options: AnyOptions, inputs: Sequence[Tensor]) -> None:
     arrays, values = [_describe(x) for x in inputs], primitive.to_verify(inputs)
-    primitive.outputs(options, *arrays)
 
     def verify(*values: Any) -> None:
         assert primitive.verify is not None
@@ -137,11 +100,22 @@ class _Op:
             ("rocm", _executor.run_on_gpu),
         ):
             mlir.register_lowering(self.jax, mlir.lower_fun(functools.partial(run, primitive)), platform=platform)
-        mlir.register_lowering(self.jax, self._unsupported)
+        mlir.register_lowering(self.jax, mlir.lower_fun(functools.partial(_executor.run_formula, primitive)))
 
-    def _unsupported(self, context: Any, *_: Any, **__: Any) -> Any:
-        platforms = ", ".join(context.module_context.platforms)
-        raise NotImplementedError(f"tricaffe runs on CPUs and GPUs, got the platform {platforms}")
+    def call(self, inputs: Sequence[Tensor], options: AnyOptions) -> Sequence[jax.Array]:
+        primitive, present = self.primitive, tuple(x is not None for x in inputs)
+        args = _equally_varying([jnp.asarray(x) for x in inputs if x is not None])
+        outputs = primitive.outputs(options, *map(_describe, _executor.spread(present, args)))
+        params = {"options": options, "present": present, "tf32": _allows_tf32()}
+        if primitive.verify and not portable.SWITCH.on and value_checks_on(default=False):
+            _verify(primitive, options, _executor.spread(present, args))
+
+        def run(*args: Tensor) -> list[jax.Array]:
+            if portable.SWITCH.on:
+                return [*primitive.formula(Formulas(True, _allows_tf32()), options, *_executor.spread(present, args))]
+            return self.jax.bind(*args, **params) if primitive.jvp else self.reverse_only(args, params)
+
+        return _with_auto_axes(run, args, outputs)
 
     def _shapes(self, *avals: Any, options: AnyOptions, present: tuple[bool, ...], tf32: bool) -> list[Any]:
         outputs = self.primitive.outputs(options, *map(_describe, _executor.spread(present, avals)))
@@ -198,7 +172,7 @@ class _Op:
         outputs = self.primitive.batched(XP, size, params["options"], batched, inputs)
         return outputs, [0] * len(outputs)
 
-    def reverse_only(self, args: Sequence[Tensor], params: dict[str, Any]) -> Sequence[jax.Array]:
+    def reverse_only(self, args: Sequence[Tensor], params: dict[str, Any]) -> list[jax.Array]:
         def forward(*primals: Any) -> tuple[Any, Any]:
             values = [x.value for x in primals]
             outputs = self.jax.bind(*values, **params)
@@ -215,4 +189,4 @@ class _Op:
         return function(*args)
 
 
-_OPS = {name: _Op(primitive) for name, primitive in PRIMITIVES.items()}
+OPS.update({name: _Op(primitive).call for name, primitive in PRIMITIVES.items()})

@@ -13,7 +13,7 @@ from tricaffe.ops.power import spec as power_spec
 from tricaffe.ops.roi_align import spec as roi_spec
 from tricaffe.ops.tile import spec as tile_spec
 
-from ._framework import XP
+from ._arrays import XP
 
 Size = int | Sequence[int]
 Boxes = ArrayLike | Sequence[ArrayLike]

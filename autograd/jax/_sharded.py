@@ -10,10 +10,12 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from tricaffe.ops import checks
-from tricaffe.ops.margin.spec import Values, verify_labels
+from tricaffe.ops.margin.spec import Values, signed_labels, verify_labels
 from tricaffe.ops.margin_loss import shards, spec
+from tricaffe.ops.portable import SWITCH
 
-from ._framework import XP, _equally_varying
+from ._arrays import XP
+from ._framework import _equally_varying
 
 
 def _device_count(axis_name: Hashable) -> int:
@@ -52,11 +54,13 @@ def sharded_margin_cross_entropy(
     split = shards.Split(devices * size if num_classes is None else checks.integer("num_classes", num_classes), size)
     checks.within("num_classes", split.classes, 1, devices * size)
     gather = functools.partial(lax.all_gather, axis_name=axis_name, tiled=True)
-    if checks.value_checks_on(default=False):  # on every device: one that failed alone would leave the rest waiting
+    if not SWITCH.on and checks.value_checks_on(
+        default=False
+    ):  # on every device: one that failed alone would leave the rest waiting
         jax.debug.callback(lambda every: verify_labels(np.asarray(every), split.classes), gather(labels))
 
     shard = lax.axis_index(axis_name)
-    own_labels = shards.signed_labels(XP, labels, split.classes)
+    own_labels = signed_labels(XP, labels, split.classes)
     embeddings, options = shards.widened(XP, jnp.asarray(embeddings), options)
     # Marking an input as varying puts a sum over devices in backward, which must stay outside the branches.
     operands = _equally_varying(

@@ -24,7 +24,10 @@ def _import_jax_triton() -> Any:
     try:
         return import_module("jax_triton")
     except ImportError as error:
-        raise RuntimeError(f"tricaffe needs Triton, jax-triton and a GPU build of JAX here: {error}") from error
+        raise RuntimeError(
+            f"tricaffe needs Triton, jax-triton and a GPU build of JAX here ({error}); "
+            "`with tricaffe.portable():` runs without the first two"
+        ) from error
     finally:  # its import overwrites this, which breaks Triton's own compiler
         os.environ.pop("TRITON_CACHE_DIR", None)
         if cache is not None:

@@ -150,8 +150,8 @@ def _register_reverse_mode(library: torch.library.Library, op: Any, schema: Sche
             raise NotImplementedError(NO_FORWARD_MODE)
         return generated.call_boxed(keys, *arguments)
 
-    for key in ("AutogradCPU", "AutogradCUDA"):
-        library.impl(schema.primitive.name, kernel, key, with_keyset=True)
+    for device in ("CPU", "CUDA", "MPS", "XPU", "XLA", "HPU", "PrivateUse1"):
+        library.impl(schema.primitive.name, kernel, f"Autograd{device}", with_keyset=True)
 
 
 def register(library: torch.library.Library, op: Any, schema: Schema) -> Caller:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from importlib import import_module
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from tricaffe.ops.checks import value_checks_on
 from tricaffe.ops.launch import Machine, Plan, float_parts, interpreting
 from tricaffe.ops.primitive import AnyOptions, Array, Output, Primitive
 
-from ._framework import DTYPES, Inputs, describe
+from ._arrays import InOp
+from ._framework import DTYPES, XP, Inputs, describe, scalar_type
 
 
 def common_device(primitive: Primitive, inputs: Inputs) -> torch.device:
@@ -38,7 +40,7 @@ def _allocate(output: Output, inputs: Inputs, device: torch.device) -> Tensor:
 
 
 def empty_outputs(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> list[Tensor]:
-    """Check a call and allocate its results. This is the op's fake kernel too."""
+    """The op's fake kernel."""
     device = common_device(primitive, inputs)
     return [_allocate(x, inputs, device) for x in primitive.outputs(options, *_describe_all(inputs, device))]
 
@@ -60,7 +62,7 @@ def plan_of(
 
 
 def _launches_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" or interpreting()
+    return device.type == "cuda" or (device.type == "cpu" and interpreting())
 
 
 def _launch(plan: Plan, tensors: Inputs, device: torch.device) -> None:
@@ -74,25 +76,56 @@ def _launch(plan: Plan, tensors: Inputs, device: torch.device) -> None:
             launch.run(lambda x: float_parts(buffers[x.slot].item(), "float64") if x.on_host else buffers[x.slot])
 
 
-def _numpy(x: Tensor) -> np.ndarray:
-    if x.dtype is torch.bfloat16:
-        return x.detach().view(torch.int16).numpy(force=True).view(np.dtype("bfloat16"))
-    return x.numpy(force=True)
+def as_numpy(x: Tensor) -> np.ndarray:
+    """A view of a CPU tensor, or a copy of any other. `Tensor.numpy` would keep FSDP from ever resizing its storage."""
+    x, size = x.cpu(), x.element_size()
+    if not x.numel():
+        return np.empty(x.shape, XP.dtype(x))
+    layout = {"shape": tuple(x.shape), "strides": tuple(size * step for step in x.stride()), "typestr": f"|V{size}"}
+    owner = SimpleNamespace(tensor=x, __array_interface__=layout | {"data": (x.data_ptr(), False), "version": 3})
+    return np.asarray(owner).view(XP.dtype(x))
+
+
+def _run_formula(
+    primitive: Primitive, inputs: Inputs, options: AnyOptions, outputs: Sequence[Output], device: torch.device
+) -> list[Tensor]:
+    """The results have the strides that the fake kernel promises, and are no views."""
+    placed = [
+        x if x is None or x.device == device else torch.full((), x.item(), dtype=scalar_type(device), device=device)
+        for x in inputs
+    ]
+    results = primitive.formula(InOp(device.type == "cpu"), options, *placed)
+    return [
+        x.detach()
+        if x.stride() == _allocate(output, inputs, torch.device("meta")).stride()
+        and x.untyped_storage().nbytes() == x.nbytes
+        else _allocate(output, inputs, device).copy_(x)
+        for x, output in zip(results, outputs, strict=True)
+    ]
+
+
+def path_of(primitive: Primitive, device: torch.device) -> str:
+    if _launches_kernels(device):
+        return "kernels"
+    return "loops" if device.type == "cpu" and primitive.name in host.LOOPS else "formula"
 
 
 def run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
-    outputs = empty_outputs(primitive, inputs, options)
-    device = outputs[0].device
+    device = common_device(primitive, inputs)
+    path, outputs = path_of(primitive, device), primitive.outputs(options, *_describe_all(inputs, device))
     if primitive.verify and value_checks_on(default=device.type == "cpu"):
-        values = [x if x is None else _numpy(x) for x in primitive.to_verify(inputs)]
+        values = [x if x is None else as_numpy(x) for x in primitive.to_verify(inputs)]
         primitive.verify(options, _describe_all(inputs, device), *values)
-    if not any(x.numel() for x in outputs):
-        return outputs
-    if interpreting() and device.type != "cpu":  # as in Triton itself
+    if all(0 in x.shape for x in outputs):
+        return [_allocate(x, inputs, device) for x in outputs]
+    if path == "formula":
+        return _run_formula(primitive, inputs, options, outputs, device)
+    if device.type == "cuda" and interpreting():  # on a host copy, as in Triton itself
         return [x.to(device) for x in run(primitive, [x if x is None else x.cpu() for x in inputs], options)]
-    if _launches_kernels(device):
-        _launch(plan_of(primitive, machine_of(device), options, outputs, inputs), [*inputs, *outputs], device)
+    results = [_allocate(x, inputs, device) for x in outputs]
+    if path == "kernels":
+        _launch(plan_of(primitive, machine_of(device), options, results, inputs), [*inputs, *results], device)
     else:
-        arrays = [x if x is None else _numpy(x) for x in inputs]
-        host.run(primitive, options, [*map(_numpy, outputs)], arrays, torch.get_num_threads())
-    return outputs
+        arrays = [x if x is None else as_numpy(x) for x in inputs]
+        host.run(primitive.name, options, [*map(as_numpy, results)], arrays, torch.get_num_threads())
+    return results

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
-from tricaffe.ops.primitive import ITEM_SIZE, AnyOptions, Array
+from tricaffe.ops import checks
+from tricaffe.ops.portable import SWITCH
+from tricaffe.ops.primitive import ITEM_SIZE, AnyOptions, Array, accumulator
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -16,11 +19,30 @@ OPS: dict[str, Caller] = {}
 """Calls each primitive's custom op. `_library` fills this."""
 
 
+def is_portable() -> bool:
+    """Whether formulas stand in for the ops."""
+    return SWITCH.on or torch.onnx.is_in_onnx_export()
+
+
+def scalar_type(device: torch.device) -> torch.dtype:
+    """Of margins and scales. Other devices may have no float64."""
+    return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32
+
+
+def _holds(condition: Any) -> bool:
+    """False for a condition on a size that depends on data, which is checked when the op runs."""
+    if not (torch.compiler.is_compiling() or isinstance(condition, torch.SymBool)):
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
+
+
 def describe(x: Tensor, slot: int = -1, on_host: bool = False) -> Array:
     return Array(tuple(x.shape), XP.dtype(x), x.stride(), slot, on_host)
 
 
-class _Torch:
+class Torch:
     np: Any = torch
     array_types: tuple[type, ...] = (Tensor,)
     array_name = "torch.Tensor"
@@ -49,16 +71,23 @@ class _Torch:
     def loop(self, function: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
         return [torch.stack(parts) for parts in zip(*map(function, zip(*inputs, strict=True)), strict=True)]
 
-    def parameter(self, value: float | Tensor, beside: Tensor) -> Tensor:
+    def parameter(self, value: float | numpy.ndarray | Tensor, beside: Tensor) -> Tensor:
         """A 0-d CPU tensor reaches a kernel as an argument, with no launch and no copy.
 
         A CUDA graph would keep its first value, so in a traced graph it goes to the device.
         """
-        if not torch.compiler.is_compiling():
+        if isinstance(value, Tensor) and not (value.is_cpu and value.ndim == 0):
+            return value
+        dtype = DTYPES[accumulator(self.dtype(beside))] if is_portable() else scalar_type(beside.device)
+        if isinstance(value, numpy.ndarray):
+            return torch.tensor(value.copy(), dtype=dtype, device=beside.device)
+        if not (torch.compiler.is_compiling() or is_portable()):
             return value if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64, device="cpu")
-        if not isinstance(value, Tensor):  # a product is the form in which torch.compile keeps a float symbolic
-            return torch.ones((), dtype=torch.float64, device=beside.device) * value
-        return value.to(beside.device, non_blocking=beside.is_cuda) if value.is_cpu and value.ndim == 0 else value
+        if isinstance(value, Tensor):
+            return value.to(dtype).to(beside.device, non_blocking=beside.is_cuda)
+        # A product is the form in which torch.compile keeps a float symbolic.
+        return torch.ones((), dtype=dtype, device=beside.device) * value
 
 
-XP = _Torch()
+XP = Torch()
+checks.holds = _holds

@@ -9,8 +9,8 @@ from torch import Tensor
 from tricaffe.ops.primitive import AnyOptions, Primitive
 from tricaffe.ops.registry import PRIMITIVES
 
-from . import _derivatives, _executor
-from ._framework import OPS, XP, Inputs
+from . import _derivatives, _executor, _portable
+from ._framework import OPS, XP, Inputs, is_portable
 from ._schema import Schema
 
 _LIBRARY = torch.library.Library("tricaffe", "DEF")
@@ -36,11 +36,15 @@ def _register(primitive: Primitive) -> None:
 
     _LIBRARY.define(str(schema), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     op = getattr(torch.ops.tricaffe, primitive.name).default
-    for key in ("CPU", "CUDA"):
-        _LIBRARY.impl(primitive.name, kernel(_executor.run), key)
+    _LIBRARY.impl(primitive.name, kernel(_executor.run), "CompositeExplicitAutograd")  # every device
     torch.library.register_fake(op, kernel(_executor.empty_outputs), lib=_LIBRARY)
     torch.library.register_vmap(op, vmap, lib=_LIBRARY)
-    OPS[primitive.name] = _derivatives.register(_LIBRARY, op, schema)
+    call_op = _derivatives.register(_LIBRARY, op, schema)
+
+    def call(inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
+        return _portable.run(primitive, inputs, options) if is_portable() else call_op(inputs, options)
+
+    OPS[primitive.name] = call
 
 
 for _primitive in PRIMITIVES.values():

@@ -1,52 +1,51 @@
-"""The margin and its derivatives, for NumPy, PyTorch or JAX arrays. kernels.py has the device function."""
+"""The formula."""
 
 import math
-from typing import Any, NamedTuple
 
-from ..primitive import Tensor
-
-
-class Target(NamedTuple):
-    """The label's new cosine before `cos_margin` and `scale`, with its derivatives by cosine and margin."""
-
-    value: Tensor
-    by_cosine: Tensor
-    by_margin: Tensor
-    by_cosine_twice: Tensor
-    by_both: Tensor
+from ..arrays import Arrays, passing
+from ..primitive import Tensor, accumulator
+from .spec import Options, read_labels
+from .target import target
 
 
-def target(np: Any, cosine: Tensor, margin: Tensor, fallback: str, straight_through: bool) -> Target:
-    """`np` is the array module. No branch makes a NaN, so a framework can differentiate the result further."""
-    zero = np.zeros_like(cosine)
-    c = cosine if fallback == "caffe" else np.where(abs(cosine) > 1, np.sign(cosine), cosine)
-    interior = abs(c) < 1
-    safe_sine = np.sqrt(np.where(interior, (1 - c) * (1 + c), zero + 1))
-    sine, cosecant = np.where(interior, safe_sine, zero), np.where(interior, 1 / safe_sine, zero)
-    cos_m, sin_m = np.cos(margin), np.sin(margin)
-    result = Target(
-        c * cos_m - sine * sin_m,
-        cos_m + sin_m * c * cosecant,
-        -c * sin_m - sine * cos_m,
-        sin_m * cosecant**3,
-        cos_m * c * cosecant - sin_m,
-    )
+def turned(xp: Arrays, options: Options, cosine: Tensor, margin: Tensor) -> Tensor:
+    """The labels' new cosines. The clamp passes the gradient, and a straight-through slope is 1."""
+    extra = None
+    if xp.differentiated and options.fallback != "caffe":
+        slope, cosine = passing(xp, cosine), xp.np.clip(xp.stopped(cosine), -1, 1)
+        cosine, extra = (cosine, slope) if options.straight_through else (cosine + slope, None)
+    value = target(xp.np, cosine, margin, *options).value
+    return value if extra is None else value + extra
 
-    def replaced(when: Tensor, value: Tensor, by_cosine: float, by_margin: Tensor) -> Target:
-        parts = (value, zero + by_cosine, by_margin, zero, zero)
-        return Target(*(np.where(when, new, old) for new, old in zip(parts, result, strict=True)))
 
-    past_pi = (margin >= math.pi) | ((margin >= 0) & (c <= -cos_m))
-    if fallback in ("linear", "caffe"):
-        when = past_pi if fallback == "linear" else c <= -cos_m
-        result = replaced(when, c - margin * sin_m, 1, zero - sin_m - margin * cos_m)
-    if fallback == "caffe":
-        result = replaced(c >= 1, c, 1, zero)
-    elif fallback == "continuous":
-        result = replaced(past_pi, c - (1 - cos_m), 1, zero - sin_m)
-    elif fallback == "easy":
-        result = replaced(c <= 0, c, 1, zero)
-    elif fallback == "clip":
-        result = replaced((margin > math.pi) | ((margin > 0) & (c < -cos_m)), zero - 1, 0, zero)
-        result = replaced((margin < -math.pi) | ((margin < 0) & (c > cos_m)), zero + 1, 0, zero)
-    return result._replace(by_cosine=zero + 1, by_cosine_twice=zero, by_both=zero) if straight_through else result
+def _scaled(xp: Arrays, x: Tensor, scale: Tensor, dtype: str) -> Tensor:
+    if xp.dtype(x) == xp.dtype(scale) == dtype:  # no temporary, so no need for pieces
+        return x * scale
+    return xp.piecewise(lambda x: xp.cast(xp.cast(x, xp.dtype(scale)) * scale, dtype), x)
+
+
+def angular_margin(
+    xp: Arrays, options: Options, cosine: Tensor, labels: Tensor, margin: Tensor, cos_margin: Tensor, scale: Tensor
+) -> list[Tensor]:
+    dtype = xp.dtype(cosine)
+    margin, cos_margin, scale = (xp.cast(x, accumulator(dtype)) for x in (margin, cos_margin, scale))
+    out = _scaled(xp, cosine, scale, dtype)
+    if cosine.shape[1] == 0:
+        return [out]
+    column, labelled, bad = read_labels(xp, labels, cosine.shape[1])
+    own = xp.cast(xp.pick(cosine, column, 1), accumulator(dtype))
+    # A row without a label computes on 0, so that its NaN cannot reach the margin's gradient.
+    own = xp.np.where(labelled, turned(xp, options, xp.np.where(labelled, own, 0), margin) - cos_margin, own)
+    return [xp.fill_rows(xp.put(out, column, xp.cast(own * scale, dtype)), bad, math.nan)]
+
+
+def angular_margin_backward(
+    xp: Arrays, options: Options, cosine: Tensor, labels: Tensor, margin: Tensor, _: Tensor, scale: Tensor, grad: Tensor
+) -> list[Tensor]:
+    dtype = xp.dtype(cosine)
+    column, labelled, bad = read_labels(xp, labels, cosine.shape[1])
+    at_label = (xp.pick(x, column, 1) for x in (cosine, grad))
+    own, upstream, margin, scale = (xp.cast(x, accumulator(dtype)) for x in (*at_label, margin, scale))
+    slope = xp.np.where(labelled, target(xp.np, own, margin, *options).by_cosine, 1)
+    out = xp.put(_scaled(xp, grad, scale, dtype), column, xp.cast(slope * upstream * scale, dtype))
+    return [xp.fill_rows(out, bad, 0)]

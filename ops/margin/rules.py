@@ -8,6 +8,7 @@ from typing import Any
 
 from ..primitive import Array, Call, Framework, Primitive, Tensor, accumulator, folded, stacked, total
 from . import formula, spec
+from .target import target
 
 COSINE, LABELS, MARGIN, COS_MARGIN, SCALE, GRAD = range(6)
 
@@ -18,13 +19,12 @@ class _Rows:
     def __init__(self, xp: Framework, call: Call) -> None:
         cosine, labels, margin, _, scale = call.inputs[:GRAD]
         self.xp, self.real = xp, accumulator(call.arrays[COSINE].dtype)
-        labels = xp.cast(labels, "float32" if "float" in call.arrays[LABELS].dtype else "int64")
-        labelled, self.bad = spec.sort_labels(labels, cosine.shape[1])
+        labels, labelled, self.bad = spec.read_labels(xp, labels, cosine.shape[1])
         self.hot = labelled[:, None] & (labels[:, None] == xp.arange(cosine.shape[1], cosine)[None])
         self.scale = xp.cast(scale, self.real)
         at_label = self.pick(cosine)
         margin = xp.np.zeros_like(at_label) + xp.cast(margin, self.real)
-        self.target = formula.target(xp.np, at_label, margin, *call.options)
+        self.target = target(xp.np, at_label, margin, *call.options)
 
     def pick(self, matrix: Tensor) -> Tensor:
         return self.xp.cast(self.xp.np.where(self.hot, matrix, 0).sum(1), self.real)
@@ -102,7 +102,16 @@ def _primitive(name: str, inputs: tuple[str, ...], linear: int, **fields: Any) -
         return [xp.call(name, inputs, options)[0].reshape(shape)]
 
     return Primitive(
-        name, __package__, inputs, spec.Options, jvp=jvp, vjp=vjp, batch=batch, scalars=spec.PARAMETERS, **fields
+        name,
+        __package__,
+        inputs,
+        spec.Options,
+        formula=getattr(formula, name),
+        jvp=jvp,
+        vjp=vjp,
+        batch=batch,
+        scalars=spec.PARAMETERS,
+        **fields,
     )
 
 

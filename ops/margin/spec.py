@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import checks
-from ..primitive import Array, Framework, Output, Tensor
+from ..primitive import Array, Framework, Output, Tensor, accumulator
 
 FALLBACKS = ("linear", "continuous", "easy", "clip", "none")
 
@@ -33,9 +33,9 @@ def options(fallback: str, straight_through: bool) -> Options:
 
 
 def angle(name: str, value: float) -> float:
-    if not -math.pi < checks.real(name, value) < math.pi:
+    if not -math.pi < (value := checks.real(name, value)) < math.pi:
         raise ValueError(f"{name} must be in radians, between -pi and pi, got {value}; is it in degrees?")
-    return float(value)
+    return value
 
 
 def parameters(xp: Framework, beside: Tensor, values: Values, name: str = "margin") -> Values:
@@ -48,7 +48,9 @@ def parameters(xp: Framework, beside: Tensor, values: Values, name: str = "margi
 
 
 def _as_array(xp: Framework, name: str, value: Tensor, beside: Tensor, check: Callable[[str, Tensor], float]) -> Tensor:
-    if not isinstance(value, xp.array_types) or isinstance(value, np.generic):
+    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "fiu":
+        value = value.astype(np.float64)
+    elif not isinstance(value, xp.array_types) or (isinstance(value, (np.generic, np.ndarray)) and not value.ndim):
         value = check(name, value)
     elif xp.dtype(value) in checks.INTEGERS:  # jax.jit makes an integer array of scale=64
         value = xp.cast(value, "float32")
@@ -106,6 +108,20 @@ def sort_labels(labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """Which rows have a target and which are bad, from int64 or float labels; the rest are ignored."""
     bad = (labels >= classes) | ~(labels % 1 == 0)
     return (labels >= 0) & ~bad, bad
+
+
+def signed_labels(xp: Framework, labels: Tensor, classes: int) -> Tensor:
+    """Integer labels in the widest signed type. An unsigned one that does not fit stays a bad label."""
+    signed = xp.cast(labels, "int64")
+    return xp.np.where(signed < 0, classes, signed) if xp.dtype(labels).startswith("u") else signed
+
+
+def read_labels(xp: Framework, labels: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's column (0 without a target), which rows have a target, and which are bad."""
+    dtype = xp.dtype(labels)
+    labels = xp.cast(labels, accumulator(dtype)) if "float" in dtype else signed_labels(xp, labels, classes)
+    labelled, bad = sort_labels(labels, classes)
+    return xp.cast(xp.np.where(labelled, labels, 0), "int64"), labelled, bad
 
 
 def comparable(labels: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NoReturn
 from ..margin.rules import like_parameter
 from ..margin.spec import PARAMETERS
 from ..primitive import Call, Framework, Primitive, Tensor
-from . import spec
+from . import formula, spec
 
 
 def _vjp(xp: Framework, call: Call, needs: Sequence[bool], *vectors: Tensor) -> spec.Inputs:
@@ -32,6 +32,7 @@ PRIMITIVES = (
         spec.Inputs._fields,
         spec.Options,
         spec.outputs,
+        formula.margin_cross_entropy,
         jvp=None,
         vjp=_vjp,
         returns=spec.Results._fields,
@@ -46,6 +47,7 @@ PRIMITIVES = (
         (*spec.Inputs._fields, "others", "inverse_norms", "divisor", "grad_loss?", "grad_log_sum?"),
         spec.BackwardOptions,
         spec.backward_outputs,
+        formula.margin_cross_entropy_backward,
         jvp=_no_second_derivative,
         vjp=_no_second_derivative,
         returns=spec.Gradients._fields,

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from ..margin import spec as margin_spec
 from ..primitive import Array, Framework, Tensor, accumulator
 from . import spec
-
-ABSENT = -1e30  # the log-sum-exp of no classes; finite, so that differences and their gradients are too
+from .spec import ABSENT
 
 
 class Split(NamedTuple):
@@ -41,12 +40,6 @@ def widened(xp: Framework, embeddings: Tensor, options: spec.Options) -> tuple[T
     if dtype == accumulator(dtype):
         return embeddings, options
     return xp.cast(embeddings, "float32"), options._replace(operands=options.operands or dtype)
-
-
-def signed_labels(xp: Framework, labels: Tensor, classes: int) -> Tensor:
-    """Labels in the widest signed type. An unsigned one that does not fit stays a bad label."""
-    signed = xp.cast(labels, "int64")
-    return xp.np.where(signed < 0, classes, signed) if xp.dtype(labels).startswith("u") else signed
 
 
 def local_labels(xp: Framework, labels: Tensor, split: Split, shard: Tensor) -> Tensor:

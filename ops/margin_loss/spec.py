@@ -10,6 +10,7 @@ from ..margin import spec as margin_spec
 from ..primitive import Array, Framework, Output, Tensor, accumulator
 
 EPSILON = 1e-12  # the least norm that a vector is divided by, as in torch.nn.functional.normalize
+ABSENT = -1e30  # the log-sum-exp of no classes; finite, so that differences and their gradients are too
 MOST_SUB_CENTERS = 64
 MOST_DEPTH = 2**16
 MOST_CENTRES = 2**30
@@ -106,7 +107,8 @@ def _check_ranges(options: Options) -> None:
 def inputs(xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: margin_spec.Values) -> Inputs:
     embeddings = checks.array(xp, "embeddings", embeddings)
     weight, labels = checks.array(xp, "weight", weight), checks.array(xp, "labels", labels)
-    return Inputs(embeddings, weight, labels, *margin_spec.parameters(xp, embeddings, values))
+    widest = weight if xp.dtype(weight) == "float64" else embeddings
+    return Inputs(embeddings, weight, labels, *margin_spec.parameters(xp, widest, values))
 
 
 def forward(
@@ -133,10 +135,10 @@ def outputs(options: Options, embeddings: Array, weight: Array, labels: Array, *
     checks.extent("the size of an embedding", depth, 1, MOST_DEPTH)
     checks.dtype("weight", weight)
     checks.shape("weight", weight, "classes * sub_centers", "D")
-    if weight.shape[1] != depth:
+    if checks.holds(weight.shape[1] != depth):
         raise ValueError(f"embeddings must have as many columns as weight, {weight.shape[1]}, got {depth}")
     checks.extent("the number of rows of weight", weight.shape[0], 1, MOST_CENTRES)
-    if weight.shape[0] % options.sub_centers != 0:
+    if checks.holds(weight.shape[0] % options.sub_centers != 0):
         raise ValueError(
             f"weight must have a multiple of {options.sub_centers} (sub_centers) rows, got {weight.shape[0]}"
         )

@@ -8,8 +8,8 @@ import numpy as np
 from triton import JITFunction
 
 from ..blocks import TYPES
-from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, power_of_two, size, walk
-from ..primitive import ITEM_SIZE, Array, accumulator
+from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, power_of_two, size, summing_type, walk
+from ..primitive import ITEM_SIZE, Array
 from ..tuning import settings
 from .kernels import one_hot_backward_kernel, one_hot_kernel
 from .spec import MOST_EDGES, Options, inner_edges
@@ -26,17 +26,14 @@ def _compiled_edges(options: Options, real: str) -> tuple[float, ...] | None:
             return None
         if options.bins >= MOST_EDGES:
             raise ValueError(f"bins must be wider than float64's resolution, got {options.bins} in that range")
-    edges = inner_edges(options)
-    with np.errstate(over="ignore"):
-        rounded = edges.astype(real)
-        return tuple(np.where(rounded < edges, np.nextafter(rounded, np.inf), rounded).tolist())
+    return tuple(inner_edges(options, real))
 
 
 def _plan(kernel: JITFunction, tuned: dict[str, int], options: Options, x: Array, out: Array, **arguments: Any) -> Plan:
     block = tuned["bytes"] // ITEM_SIZE[x.dtype]
     columns = power_of_two(options.bins, most=block)
     rows = min(block // columns, MOST_ROWS)
-    real = accumulator(x.dtype)
+    real = summing_type(x.dtype, cdiv(options.bins, columns) if "grad" in arguments else 1)
     arguments |= {
         "x": x,
         "out": out,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..primitive import Call, Framework, Primitive, Tensor, stacked
-from . import spec
+from . import formula, spec
 
 
 def _spread(xp: Framework, call: Call, tangent: Tensor) -> Tensor:
@@ -31,6 +31,7 @@ PRIMITIVES = (
         ("x", "tangent?"),
         spec.Options,
         spec.outputs,
+        formula.bucket_one_hot,
         jvp=_jvp,
         vjp=_vjp,
         batch=lambda xp, size, options, *rest: xp.call("bucket_one_hot", stacked(xp, size, *rest), options),
@@ -42,6 +43,7 @@ PRIMITIVES = (
         ("x", "grad"),
         spec.Options,
         spec.backward_outputs,
+        formula.bucket_one_hot_backward,
         jvp=lambda xp, call, along_x, along_grad: [_collect(xp, call, along_grad)],
         vjp=lambda xp, call, needs, vector: [None, _spread(xp, call, vector if needs[1] else None)],
         batch=lambda xp, size, options, *rest: xp.call("bucket_one_hot_backward", stacked(xp, size, *rest), options),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import checks
-from ..primitive import Array, Framework, Output, Tensor
+from ..primitive import Array, Framework, Output, Tensor, to_float32
 
 MOST_BINS = 2**24
 MOST_EDGES = 4097  # explicit edges are compiled into the kernel
@@ -22,11 +22,10 @@ class Options(NamedTuple):
 
 
 def options(bins: int | Sequence[float], least: float, most: float) -> Options:
-    if isinstance(bins, np.ndarray):
-        bins = bins.tolist()
-    if isinstance(bins, (list, tuple, range)):
-        edges = tuple(_edge(edge) for edge in bins)
-        checks.within("the number of edges in bins", len(edges), 2, MOST_EDGES)
+    bins = checks.number(bins)
+    if isinstance(bins, (list, tuple, range, np.ndarray)):
+        checks.within("the number of edges in bins", len(bins), 2, MOST_EDGES)
+        edges = tuple([_edge(checks.number(edge)) for edge in bins])
         result = Options(len(edges) - 1, 0.0, 1.0, edges)
     elif checks.is_integer(bins):
         result = Options(checks.integer("bins", bins), checks.real("min", least), checks.real("max", most), ())
@@ -55,15 +54,22 @@ def _check(options: Options) -> None:
 
 
 def placement(axis: int | None, min_axes: int) -> tuple[int | None, int]:
-    checks.within("min_axes", checks.integer("min_axes", min_axes), 0, MOST_AXES)
-    return None if axis is None else checks.integer("axis", axis), int(min_axes)
+    checks.within("min_axes", min_axes := checks.integer("min_axes", min_axes), 0, MOST_AXES)
+    return None if axis is None else checks.integer("axis", axis), min_axes
 
 
-def inner_edges(options: Options) -> np.ndarray:
-    """The float64 edges between buckets: a value's bucket is the number of these at or below it."""
-    if options.edges:
-        return np.array(options.edges[1:-1], np.float64)
-    return options.min + np.arange(1, options.bins) * (options.max - options.min) / options.bins
+def inner_edges(options: Options, real: str) -> list[float]:
+    """The edges between buckets: a value's bucket is the number of these at or below it.
+
+    They are rounded up to the type `real`, which so decides each of its values as float64 would.
+    """
+    span = options.max - options.min
+    edges = (
+        options.edges[1:-1]
+        if options.edges
+        else [options.min + i * span / options.bins for i in range(1, options.bins)]
+    )
+    return [edge if real == "float64" else to_float32(edge, math.ceil) for edge in edges]
 
 
 def bucket_one_hot(

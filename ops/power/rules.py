@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..primitive import Call, Framework, Primitive, Tensor, stacked, total
-from . import spec
+from . import formula, spec
 
 
 def _times_slope(
@@ -44,6 +44,7 @@ PRIMITIVES = (
         ("x",),
         spec.Options,
         spec.outputs,
+        formula.power,
         jvp=_jvp,
         vjp=lambda xp, call, needs, grad: _jvp(xp, call, grad),
         batch=lambda xp, size, options, batched, x: xp.call("power", (x,), options),
@@ -54,6 +55,7 @@ PRIMITIVES = (
         ("x", "grad"),
         spec.BackwardOptions,
         spec.backward_outputs,
+        formula.power_backward,
         jvp=_backward_jvp,
         vjp=_backward_vjp,
         batch=lambda xp, size, options, *rest: xp.call("power_backward", stacked(xp, size, *rest), options),

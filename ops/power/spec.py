@@ -1,10 +1,9 @@
 """Options, checks and output shapes."""
 
-import ctypes
 from typing import NamedTuple
 
 from .. import checks
-from ..primitive import Array, Framework, Output, Tensor, accumulator
+from ..primitive import Array, Framework, Output, Tensor, accumulator, to_float32
 
 
 class Options(NamedTuple):
@@ -29,7 +28,7 @@ def options(power: float, scale: float, shift: float) -> Options:
 
 def working_type(dtype: str, power: float) -> str:
     """float64 also where rounding the exponent would change a negative base's result: 2²⁴ + 1 is odd, 2²⁴ is not."""
-    rounded = ctypes.c_float(power).value
+    rounded = to_float32(power)
     return accumulator(dtype) if rounded == power or (rounded % 1 and power % 1) else "float64"
 
 

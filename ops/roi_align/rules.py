@@ -7,7 +7,7 @@ is the same pooling with differentiated weights. So these two primitives hold th
 from collections.abc import Sequence
 
 from ..primitive import Call, Framework, Primitive, Tensor, accumulator, folded, stacked, total
-from . import sampling, spec
+from . import formula, sampling, spec
 
 BOXES, LEVELS, WINNERS, DATA = range(4)
 
@@ -127,6 +127,7 @@ PRIMITIVES = (
         ("boxes", "levels?", "winners?", "features[]"),
         spec.Options,
         spec.outputs,
+        formula.roi_align,
         jvp=_jvp,
         vjp=_vjp,
         batch=_batch,
@@ -142,6 +143,7 @@ PRIMITIVES = (
         ("boxes", "levels?", "winners?", "grad"),
         spec.BackwardOptions,
         spec.backward_outputs,
+        formula.roi_align_backward,
         jvp=_backward_jvp,
         vjp=_backward_vjp,
         batch=_backward_batch,

@@ -1,6 +1,5 @@
 """Where a box's samples lie and what they weigh, in NumPy. geometry.py does the same, step for step, on the device."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,13 +14,14 @@ SPARE_SAMPLES = (
 )
 
 
-@functools.lru_cache
 def tap_polynomials(options: Options, order: int) -> tuple[tuple[float, ...], ...]:
     """Each tap's weight, differentiated `order` times: coefficients in the sample's fraction, highest power first."""
     a = -1.0 if options.geometry == "caffe" else -0.75
     keys = [(a, -2 * a, a, 0), (a + 2, -a - 3, 0, 1), (-a - 2, 2 * a + 3, -a, 0), (-a, a, 0, 0)]
     taps: Sequence[Sequence[float]] = keys if options.interpolation == "bicubic" else [(-1, 1), (1, 0)]
-    return tuple(tuple(np.polyder(np.array(tap, float), order).tolist()) or (0.0,) for tap in taps)
+    for _ in range(order):
+        taps = [[term * (len(tap) - 1 - i) for i, term in enumerate(tap[:-1])] or [0] for tap in taps]
+    return tuple([tuple([float(term) for term in tap]) for tap in taps])
 
 
 def least_areas(options: Options) -> list[float]:

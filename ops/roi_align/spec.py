@@ -45,9 +45,9 @@ class BackwardOptions(NamedTuple):
 
 
 def _bins(output_size: Size) -> tuple[int, int]:
-    pair: object = (output_size, output_size) if checks.is_integer(output_size) else output_size
-    pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
-    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+    pair = checks.number(output_size)
+    pair = (pair, pair) if checks.is_integer(pair) else pair
+    if not isinstance(pair, (tuple, list, np.ndarray)) or len(pair) != 2:
         raise TypeError(f"output_size must be an integer or (height, width), got {output_size!r}")
     return checks.integer("output_size", pair[0]), checks.integer("output_size", pair[1])
 
@@ -95,6 +95,7 @@ def box_options(
 def over_pyramid(options: Options, scales: Sequence[float], canonical_scale: float, canonical_level: float) -> Options:
     if not isinstance(scales, (list, tuple)):
         raise TypeError(f"scales must be a list of numbers, got {type(scales).__name__}")
+    checks.within("the number of scales", len(scales), 0, MOST_MAPS)
     options = options._replace(
         scales=tuple([checks.real("scales", scale) for scale in scales]),
         canonical_scale=checks.real("canonical_scale", canonical_scale),
@@ -187,6 +188,10 @@ def _check_maps(options: Options, maps: Sequence[Array], by_area: bool) -> None:
             checks.extent("the pixels of a map, for an adaptive maximum,", height * width, 1, MOST_PIXELS_FOR_WINNERS)
 
 
+def winner_type(options: Options) -> str:
+    return "int8" if 0 < options.sampling_ratio <= 11 else "int32"
+
+
 def outputs(options: Options, boxes: Array, levels: Array | None, winners: Array | None, *maps: Array) -> list[Output]:
     """A maximum also returns its winners; given winners, it takes those samples instead, and so is linear."""
     _check_ranges(options)
@@ -206,7 +211,7 @@ def outputs(options: Options, boxes: Array, levels: Array | None, winners: Array
         checks.dtype("winners", winners, checks.INTEGERS)
         checks.shape("winners", winners, *shape)
     elif options.reduction == "max":
-        result.append(Output(shape, "int8" if 0 < options.sampling_ratio <= 11 else "int32", options.channels_last))
+        result.append(Output(shape, winner_type(options), options.channels_last))
     return result
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from ..blocks import TYPES
-from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, size, walk
-from ..primitive import ITEM_SIZE, Array, accumulator
+from ..launch import Launch, Machine, Plan, cdiv, needs_wide_offsets, size, summing_type, walk
+from ..primitive import ITEM_SIZE, Array
 from ..tuning import settings
 from .kernels import tile_backward_kernel, tile_kernel
 from .spec import Options
@@ -60,7 +60,7 @@ def tile_backward(machine: Machine, options: Options, outputs: Sequence[Array], 
         "grad_axes": walk(out.shape, grad.strides),
         "tiles": options.tiles,
         "tile_stride": out.shape[axis] * grad.strides[axis],
-        "REAL": TYPES[accumulator(out.dtype)],
+        "REAL": TYPES[summing_type(out.dtype, cdiv(options.tiles, tiles_at_once))],
         "TILES": tiles_at_once,
         "BLOCK": block,
         "WIDE": needs_wide_offsets((grad,)),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ..primitive import Framework, Output, Primitive, Tensor
-from . import spec
+from . import formula, spec
 
 
 def _primitive(name: str, transpose: str, argument: str, outputs: Callable[..., Sequence[Output]]) -> Primitive:
@@ -16,6 +16,7 @@ def _primitive(name: str, transpose: str, argument: str, outputs: Callable[..., 
         (argument,),
         spec.Options,
         outputs,
+        getattr(formula, name),
         jvp=lambda xp, call, tangent: xp.call(name, (tangent,), call.options),
         vjp=lambda xp, call, needs, grad: xp.call(transpose, (grad,), call.options),
         batch=batch,

@@ -36,6 +36,6 @@ def outputs(options: Options, x: Array) -> list[Output]:
 def backward_outputs(options: Options, grad: Array) -> list[Output]:
     checks.dtype("grad", grad)
     axis = _checked_axis(options, grad)
-    if grad.shape[axis] % options.tiles != 0:
+    if checks.holds(grad.shape[axis] % options.tiles != 0):
         raise ValueError(f"grad must hold {options.tiles} tiles along axis {axis}, got shape {list(grad.shape)}")
     return [Output((*grad.shape[:axis], grad.shape[axis] // options.tiles, *grad.shape[axis + 1 :]), grad.dtype)]

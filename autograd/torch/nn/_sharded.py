@@ -165,7 +165,7 @@ class ShardedArcFaceLoss(torch.nn.Module):
         # Backward divides by `ranks` on the way to the weight, and undoes that where DDP will average.
         embeddings = gather(embeddings, group, ranks)
         values = [self._for_all_rows(x) for x in values]
-        labels = gather(shards.signed_labels(XP, labels, split.classes), group)
+        labels = gather(margin_spec.signed_labels(XP, labels, split.classes), group)
         weight, local, classes = self._sampled(shards.local_labels(XP, labels, split, rank))
         statistics = shards.statistics(XP, embeddings, weight, local, values, options, classes)
         losses = shards.combined(XP, gather(statistics[None], group, 1 / ranks), labels, split, options)

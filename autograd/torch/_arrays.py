@@ -1,0 +1,132 @@
+"""PyTorch as a formula sees it."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from tricaffe.ops.arrays import CPU_ENTRIES, DEVICE_ENTRIES, State
+
+from ._framework import DTYPES, Torch
+
+PIECE = 2**17  # entries per thread, which stay in its cache from one elementwise step to the next
+
+
+@functools.lru_cache(16)
+def _remembered(make: Callable[..., Sequence[float]], key: tuple, dtype: str) -> Tensor:
+    return torch.tensor(make(*key), dtype=DTYPES[dtype], device="cpu")
+
+
+def _pieces(x: Tensor, entries: int) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover `x`, each with at most `entries` entries that lie close together."""
+    steps = [1] * x.ndim
+    for axis in sorted(range(x.ndim), key=lambda axis: x.stride(axis) or torch.inf):
+        steps[axis] = max(min(entries, x.shape[axis]), 1)
+        entries //= steps[axis]
+    return itertools.product(*([slice(i, i + k) for i in range(0, n, k)] for n, k in zip(x.shape, steps, strict=True)))
+
+
+class InOp(Torch):
+    """Below autograd, on real tensors."""
+
+    traced = differentiated = False
+
+    def __init__(self, on_cpu: bool) -> None:
+        self.entries = CPU_ENTRIES if on_cpu else DEVICE_ENTRIES
+
+    def stopped(self, x: Tensor) -> Tensor:
+        return x
+
+    def unfused(self, product: Tensor) -> Tensor:
+        return product
+
+    def constant(self, make: Callable[..., Sequence[float]], key: tuple, dtype: str, beside: Tensor) -> Tensor:
+        return _remembered(make, key, dtype).to(beside.device, non_blocking=True)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        kind = a.device.type
+        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+        with torch.autocast(kind, enabled=False) if autocast else contextlib.nullcontext():
+            return a @ b
+
+    def take(self, table: Tensor, index: Tensor) -> Tensor:
+        return table.index_select(0, index.reshape(-1)).reshape((*index.shape, *table.shape[1:]))
+
+    def pick(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
+        return x.gather(axis, index.long().unsqueeze(axis)).squeeze(axis)
+
+    def put(self, matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+        return matrix.scatter_(1, columns[:, None], values[:, None])
+
+    def fill_rows(self, matrix: Tensor, chosen: Tensor, value: float) -> Tensor:
+        return matrix if chosen.is_cpu and not chosen.any() else matrix.masked_fill_(chosen[:, None], value)
+
+    def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return table.index_add_(0, index, rows)
+
+    def piecewise(self, function: Callable[..., Tensor], *arrays: Tensor, weight: int = 1) -> Tensor:
+        first, out = arrays[0], None
+        entries = max((PIECE * torch.get_num_threads() if first.is_cpu else self.entries) // weight, 1)
+        if first.numel() <= entries:
+            return function(*arrays)
+        for piece in _pieces(first, entries):
+            part = function(*(x[piece] for x in arrays))
+            if out is None:
+                more = part.shape[first.ndim :]
+                out = part.new_empty((*first.shape, *more)) if more else torch.empty_like(first, dtype=part.dtype)
+            out[piece] = part
+        assert out is not None
+        return out
+
+    def scan(
+        self, step: Callable[..., tuple[State, Sequence[Tensor]]], state: State, arrays: Sequence[Tensor], length: int
+    ) -> tuple[State, Sequence[Tensor]]:
+        count, results = len(arrays[0]), None
+        if count <= length:
+            return step(state, 0, *arrays)
+        for first in range(0, count, length):
+            state, parts = step(state, first, *(x if x is None else x[first : first + length] for x in arrays))
+            results = results or [x.new_empty((count, *x.shape[1:])) for x in parts]
+            for whole, part in zip(results, parts, strict=True):
+                whole[first : first + length] = part
+        return state, results or ()
+
+    def repeat(self, count: int | Tensor, step: Callable[[int, State], State], state: State) -> State:
+        for number in range(int(count)):
+            state = step(number, state)
+        return state
+
+
+class Traced(InOp):
+    """Under `portable()`, where autograd and tracers see every step."""
+
+    traced = True
+
+    def __init__(self, differentiated: bool) -> None:
+        self.differentiated, self.entries = differentiated, DEVICE_ENTRIES
+
+    def stopped(self, x: Tensor) -> Tensor:
+        return x.detach() if self.differentiated else x
+
+    def constant(self, make: Callable[..., Sequence[float]], key: tuple, dtype: str, beside: Tensor) -> Tensor:
+        return torch.tensor(make(*key), dtype=DTYPES[dtype], device=beside.device)
+
+    def put(self, matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+        return matrix.scatter(1, columns[:, None], values[:, None])
+
+    def fill_rows(self, matrix: Tensor, chosen: Tensor, value: float) -> Tensor:
+        return matrix.masked_fill(chosen[:, None], value)
+
+    def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return table.index_add(0, index, rows)
+
+    def piecewise(self, function: Callable[..., Tensor], *arrays: Tensor, weight: int = 1) -> Tensor:
+        return function(*arrays)
+
+    def scan(
+        self, step: Callable[..., tuple[State, Sequence[Tensor]]], state: State, arrays: Sequence[Tensor], length: int
+    ) -> tuple[State, Sequence[Tensor]]:
+        return step(state, 0, *arrays)

@@ -1,0 +1,32 @@
+"""A primitive's formula in place of its op, for `portable()` and for ONNX export."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tricaffe.ops.primitive import AnyOptions, Array, Primitive
+
+from ._arrays import Traced
+from ._executor import common_device
+from ._framework import XP, Inputs
+
+
+def _run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
+    common_device(primitive, inputs)
+    outputs = primitive.outputs(options, *[x if x is None else Array(tuple(x.shape), XP.dtype(x)) for x in inputs])
+    results = primitive.formula(Traced(differentiated=not torch.onnx.is_in_onnx_export()), options, *inputs)
+    layouts = [torch.channels_last if x.channels_last else torch.contiguous_format for x in outputs]
+    return [
+        x.contiguous(memory_format=layout) if output.like is None else x
+        for x, output, layout in zip(results, outputs, layouts, strict=True)
+    ]
+
+
+def run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
+    if not torch.jit.is_tracing():
+        return _run(primitive, inputs, options)
+    with warnings.catch_warnings():  # the checks compare sizes, which are tensors there
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)
+        return _run(primitive, inputs, options)

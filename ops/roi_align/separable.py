@@ -1,0 +1,95 @@
+"""The formula for an upright mean with adaptive sampling: pooled = row weights @ map @ column weightsᵀ.
+
+A bin may have any number of samples, but only a few lie near one pixel. So no shape depends on the boxes.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..arrays import Arrays
+from ..primitive import Tensor
+from .array_geometry import Axis, Boxes, first_sample, position, spread, taps
+from .spec import Options
+
+
+class Split(NamedTuple):
+    """A matrix product would carry one NaN to every box, so the finite values and the others' places go apart."""
+
+    finite: Tensor
+    spoiled: Tensor  # 1 or 0
+
+
+def serves(options: Options) -> bool:
+    return not options.sampling_ratio and options.reduction == "mean" and options.geometry == "box"
+
+
+def boxes_at_once(xp: Arrays, options: Options, shapes: Sequence[Sequence[int]]) -> int:
+    if xp.traced:
+        return 1
+    longest = max(
+        max(max(images, 16) * height, max(channels, 16) * width) for images, channels, height, width in shapes
+    )
+    return max(xp.entries // (max(options.height, options.width) * longest), 1)
+
+
+def split(xp: Arrays, x: Tensor, real: str) -> Split:
+    finite = xp.np.isfinite(x)
+    return Split(xp.cast(xp.np.where(finite, x, 0), real), xp.cast(~finite, real))
+
+
+def _along(xp: Arrays, options: Options, axis: Axis, pixels: int, is_x: bool) -> Tensor:
+    """[K, bins, pixels]: what each bin takes from each pixel."""
+    np, axis, geometry = xp.np, spread(axis, 4), xp.dtype(axis.start)
+    reach = 2 if options.interpolation == "bicubic" else 1
+    bins = xp.cast(xp.arange(options.width if is_x else options.height, axis.start), geometry)[None, :, None, None]
+    pixel = xp.cast(xp.arange(pixels, axis.start), geometry)[None, None, :, None]
+    nearby = xp.cast(xp.arange(4 * reach + 5, axis.start), geometry)[None, None, None]
+    sample = first_sample(xp, axis, bins, pixel - reach) + nearby
+    counts, around = taps(xp, options, axis, *position(xp, options, axis, bins, sample), is_x)
+    counts = counts & (sample < axis.samples) & (axis.visits > 0)
+    return sum(np.where(counts & (place == pixel), weight, 0) for place, weight in around).sum(3)  # type: ignore[union-attr]
+
+
+def _weights(
+    xp: Arrays, options: Options, boxes: Boxes, level: int, shape: Sequence[int], real: str
+) -> tuple[Tensor, Tensor]:
+    """For one map of shape (N, H, W): [K · bin rows, N · H] and [K, 1, bin columns, W]."""
+    images, height, width = shape
+    here = (boxes.live & (boxes.level == level))[:, None] & (
+        boxes.image[:, None] == xp.arange(images, boxes.image)[None]
+    )
+    rows = xp.np.where(here[:, None, :, None], _along(xp, options, boxes.y, height, False)[:, :, None], 0)
+    rows = rows.reshape((rows.shape[0] * options.height, images * height))
+    return xp.cast(rows, real), xp.cast(_along(xp, options, boxes.x, width, True), real)[:, None]
+
+
+def _pool(xp: Arrays, options: Options, x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    images, height, width, channels = x.shape
+    lines = xp.matmul(rows, x.reshape((images * height, width * channels)))
+    return xp.matmul(columns, lines.reshape((columns.shape[0], options.height, width, channels)))
+
+
+def pooled(xp: Arrays, options: Options, maps: Sequence[Split], boxes: Boxes) -> Tensor:
+    terms = []
+    for level, x in enumerate(maps):
+        rows, columns = _weights(xp, options, boxes, level, x.finite.shape[:3], xp.dtype(x.finite))
+        spoiled = _pool(xp, options, x.spoiled, abs(rows), abs(columns)) > 0
+        terms.append(xp.np.where(spoiled, math.nan, 0) + _pool(xp, options, x.finite, rows, columns))
+    return sum(terms[1:], terms[0])
+
+
+def scattered(xp: Arrays, options: Options, shapes: Sequence[Sequence[int]], boxes: Boxes, grad: Tensor) -> Tensor:
+    """The transpose: every map's pixels as rows of channels, end to end."""
+    np, real, channels = xp.np, xp.dtype(grad), grad.shape[3]
+
+    def scatter(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        lines = xp.matmul(np.swapaxes(columns, 2, 3), x).reshape((rows.shape[0], -1))
+        return xp.matmul(rows.T, lines).reshape((-1, channels))
+
+    parts, tables = split(xp, grad, real), []
+    for level, (images, _, height, width) in enumerate(shapes):
+        rows, columns = _weights(xp, options, boxes, level, (images, height, width), real)
+        spoiled = scatter(parts.spoiled, abs(rows), abs(columns)) > 0
+        tables.append(np.where(spoiled, math.nan, scatter(parts.finite, rows, columns)))
+    return np.concatenate(tables)
