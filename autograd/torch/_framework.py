@@ -51,6 +51,12 @@ class Torch:
         return OPS[name](inputs, options)
 
     def accept(self, name: str, x: Tensor) -> Tensor:
+        if x.is_quantized:
+            raise TypeError(f"{name} must not be quantized, got {x.dtype}; call dequantize() first")
+        if x.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, got a nested one")
+        if x.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense tensor, got layout {x.layout}; call to_dense() first")
         return x
 
     def dtype(self, x: Tensor) -> str:

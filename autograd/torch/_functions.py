@@ -1,4 +1,7 @@
-"""The public functions. The pages under docs/ give each one's formula and limits."""
+"""The public functions. The pages under docs/ give each one's formula and limits.
+
+`torch.fx.wrap` makes each module that calls one a single node of a symbolic trace.
+"""
 
 from collections.abc import Sequence
 
@@ -19,16 +22,19 @@ Size = int | Sequence[int]
 Boxes = Tensor | Sequence[Tensor]
 
 
+@torch.fx.wrap
 def power(x: Tensor, power: float = 1.0, scale: float = 1.0, shift: float = 0.0) -> Tensor:
     """(shift + scale·x)^power, elementwise."""
     return power_spec.power(XP, x, power, scale, shift)
 
 
+@torch.fx.wrap
 def tile(x: Tensor, tiles: int, axis: int = 1) -> Tensor:
     """`tiles` copies of `x`, joined along `axis`."""
     return tile_spec.tile(XP, x, tiles, axis)
 
 
+@torch.fx.wrap
 def bucket_one_hot(
     x: Tensor,
     bins: int | Sequence[float] = 16,
@@ -46,11 +52,23 @@ def bucket_one_hot(
     return one_hot_spec.bucket_one_hot(XP, x, bins, min, max, axis, min_axes)
 
 
+def _accepted(name: str, value: float | Tensor) -> float | Tensor:
+    return XP.accept(name, value) if isinstance(value, Tensor) else value
+
+
+def _values(margin: float | Tensor, cos_margin: float | Tensor, scale: float | Tensor) -> margin_spec.Values:
+    return margin_spec.Values(
+        _accepted("margin", margin), _accepted("cos_margin", cos_margin), _accepted("scale", scale)
+    )
+
+
+@torch.fx.wrap
 def cosin_add_m(cosine: Tensor, labels: Tensor, m: float | Tensor = 0.5) -> Tensor:
     """Caffe's CosinAddm: add the angle `m`, in radians, to each row's cosine at its label."""
-    return margin_spec.cosin_add_m(XP, cosine, labels, m)
+    return margin_spec.cosin_add_m(XP, cosine, labels, _accepted("m", m))
 
 
+@torch.fx.wrap
 def angular_margin(
     cosine: Tensor,
     labels: Tensor,
@@ -66,7 +84,7 @@ def angular_margin(
     Either margin may be a 0-d or per-row tensor, which gets a gradient. A negative label leaves its row without one.
     """
     options = margin_spec.options(fallback, straight_through)
-    return margin_spec.angular_margin(XP, cosine, labels, margin_spec.Values(margin, cos_margin, scale), options)
+    return margin_spec.angular_margin(XP, cosine, labels, _values(margin, cos_margin, scale), options)
 
 
 def autocast_type(x: Tensor) -> str:
@@ -97,7 +115,7 @@ def margin_cross_entropy(
     """
     operands = autocast_type(embeddings)
     options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction, operands)
-    values = margin_spec.Values(margin, cos_margin, scale)
+    values = _values(margin, cos_margin, scale)
     losses = loss_spec.forward(XP, embeddings, weight, labels, values, options).losses
     return losses if reduction == "none" else losses.sum()
 
@@ -119,6 +137,7 @@ def _pool(
     return roi_spec.pool(XP, features, boxes, levels, options)
 
 
+@torch.fx.wrap
 def caffe_roi_align(
     input: Tensor,
     rois: Boxes,
@@ -138,7 +157,7 @@ def caffe_roi_align(
     return _pool([input], rois, None, options, memory_format)
 
 
-@torch.fx.wrap  # as torchvision's is
+@torch.fx.wrap
 def roi_align(
     input: Tensor,
     boxes: Boxes,
@@ -185,6 +204,7 @@ def multiscale_roi_align(
     return _pool(roi_spec.map_list(features), boxes, levels, options, memory_format)
 
 
+@torch.fx.wrap
 def roi_align_rotated(
     input: Tensor,
     boxes: Boxes,
