@@ -8,7 +8,8 @@ from ._losses import ArcFaceLoss, CosFaceLoss
 from ._sharded import ShardedArcFaceLoss
 
 if TYPE_CHECKING:
-    from ._poolers import MultiScaleRoIAlign, replace_poolers
+    from ._poolers import MultiScaleRoIAlign
+    from ._swap import replace_poolers, restore_poolers
 
 __all__ = [
     "AngularMargin",
@@ -24,13 +25,16 @@ __all__ = [
     "ShardedArcFaceLoss",
     "Tile",
     "replace_poolers",
+    "restore_poolers",
 ]
+
+# These import torchvision where it is installed, which takes seconds: only their users pay for that.
+_LAZY = {"MultiScaleRoIAlign": "._poolers", "replace_poolers": "._swap", "restore_poolers": "._swap"}
 
 
 def __getattr__(name: str) -> Any:
-    # These two import torchvision where it is installed, which takes seconds: only their users pay for that.
-    if name in ("MultiScaleRoIAlign", "replace_poolers"):
-        return getattr(import_module("._poolers", __name__), name)
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name], __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

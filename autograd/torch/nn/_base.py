@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import torch.fx
 from torch import Tensor
 
 from tricaffe.ops import checks
@@ -55,6 +56,11 @@ def _shown(value: object) -> str:
     return repr(value)
 
 
+@torch.fx.wrap  # in a symbolic trace, an argument may turn out to be None later
+def _given_or(given: float | Tensor | None, default: float | Tensor) -> float | Tensor:
+    return default if given is None else given
+
+
 class MarginLayer(Layer, Movable):
     """A layer whose margins and scale may be assigned at any time.
 
@@ -101,7 +107,7 @@ class MarginLayer(Layer, Movable):
 
     def _value(self, name: str, beside: Tensor, override: float | Tensor | None = None) -> float | Tensor:
         if override is not None:
-            return override
+            return _given_or(override, getattr(self, name)) if isinstance(override, torch.fx.Proxy) else override
         if torch.compiler.is_dynamo_compiling() and name in self._twins:
             return self._twins[name].to(beside.device, non_blocking=beside.is_cuda)
         return getattr(self, name)

@@ -1,7 +1,7 @@
 """The modules without state. Each calls the function of the same name."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,8 +14,9 @@ from tricaffe.ops.roi_align import spec as roi_spec
 from tricaffe.ops.tile import spec as tile_spec
 
 from .. import _functions as functions
-from .._functions import Boxes, Size, checked_memory_format
+from .._functions import Size, checked_memory_format
 from ._base import Layer, MarginLayer
+from ._script import Boxes, Pooler, as_list
 
 
 class Power(Layer):
@@ -164,18 +165,18 @@ class CaffeRoIAlign(Layer):
         return functions.caffe_roi_align(input, rois, **self._keywords())
 
 
-class RoIAlign(Layer):
+class RoIAlign(Pooler):
     """A drop-in for `torchvision.ops.RoIAlign`, with the keyword options of `roi_align`."""
 
-    output_size: Size
-    spatial_scale: float
-    sampling_ratio: int
-    aligned: bool
-    interpolation: str
-    pad_ratio: float
-    reduction: str
-    box_grad: bool
-    memory_format: torch.memory_format
+    if TYPE_CHECKING:  # hidden from TorchScript
+        output_size: Size
+        spatial_scale: float
+        sampling_ratio: int
+        aligned: bool
+        interpolation: str
+        pad_ratio: float
+        reduction: str
+        box_grad: bool
 
     def __init__(
         self,
@@ -206,6 +207,25 @@ class RoIAlign(Layer):
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
+        if not torch.jit.is_scripting():
+            return self._eager(input, rois)
+        parts, listed = as_list(rois)
+        return torch.ops.tricaffe.scripted_roi_align(
+            input,
+            parts,
+            listed,
+            spatial_scale=float(self.spatial_scale),
+            output_size=self.output_size,
+            sampling_ratio=self.sampling_ratio,
+            aligned=self.aligned,
+            interpolation=self.interpolation,
+            pad_ratio=float(self.pad_ratio),
+            reduction=self.reduction,
+            box_grad=self.box_grad,
+            channels_last=self._channels_last,
+        )
+
+    def _eager(self, input: Tensor, rois: Boxes) -> Tensor:
         return functions.roi_align(input, rois, **self._keywords())
 
 

@@ -1,7 +1,7 @@
 """The margin losses, which own their class centres."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,13 +18,14 @@ CHUNK_ELEMENTS = 2**22  # the most cosines, and the most normalised weights, tha
 
 
 class _MarginLoss(MarginLayer):
-    num_classes: int
-    embedding_size: int
-    margin: float | Tensor
-    scale: float | Tensor
-    sub_centers: int
-    label_smoothing: float
-    reduction: str
+    if TYPE_CHECKING:  # hidden from TorchScript
+        num_classes: int
+        embedding_size: int
+        margin: float | Tensor
+        scale: float | Tensor
+        sub_centers: int
+        label_smoothing: float
+        reduction: str
 
     def __init__(self, device: torch.device | str | None, dtype: torch.dtype | None, **options: Any) -> None:
         super().__init__(**options)
@@ -80,9 +81,10 @@ class ArcFaceLoss(_MarginLoss):
     `margin` is in radians. It, `cos_margin` and `scale` may be assigned during training, and nothing recompiles.
     """
 
-    cos_margin: float | Tensor
-    fallback: str
-    straight_through: bool
+    if TYPE_CHECKING:  # hidden from TorchScript
+        cos_margin: float | Tensor
+        fallback: str
+        straight_through: bool
 
     def __init__(
         self,
@@ -116,6 +118,7 @@ class ArcFaceLoss(_MarginLoss):
             reduction=reduction,
         )
 
+    @torch.jit.unused
     def forward(
         self,
         embeddings: Tensor,
@@ -179,6 +182,7 @@ class CosFaceLoss(_MarginLoss):
         """`margin`, under the name that `ArcFaceLoss` gives it."""
         return self.margin
 
+    @torch.jit.unused
     def forward(self, embeddings: Tensor, labels: Tensor, *, margin: float | Tensor | None = None) -> Tensor:
         """A margin given here, one value or one per row, stands in for the module's during this call."""
         return margin_cross_entropy(

@@ -1,0 +1,83 @@
+"""The poolers under TorchScript.
+
+It cannot compile the public functions, and a file with a call to Python cannot be saved. So a scripted pooler calls an
+op whose kernel is the eager code. The kernel runs above autograd, so gradients and errors are the eager ones too.
+Saved files hold these schemas: they may only gain trailing arguments with defaults.
+
+TorchScript also reads a module's class annotations, and fails on most of ours. Under `if TYPE_CHECKING` it does not see
+them, and takes each attribute's type from its value.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from .._functions import checked_memory_format, roi_align
+from ._base import Layer
+from ._pyramid import pool_named_maps
+
+if TYPE_CHECKING:
+    Boxes = Tensor | Sequence[Tensor]
+    Maps = Mapping[str, Tensor]
+    Shapes = Sequence[Sequence[int]]
+else:  # the nearest types that TorchScript has
+    Boxes = Tensor | list[Tensor]
+    Maps = dict[str, Tensor]
+    Shapes = list[tuple[int, int]]
+
+_LIBRARY = torch.library.Library("tricaffe", "FRAGMENT")
+_OPTIONS = (
+    "int[2] output_size, int sampling_ratio, bool aligned, str interpolation, float pad_ratio, str reduction, "
+    "bool box_grad, bool channels_last"
+)
+
+
+class Pooler(Layer):
+    """TorchScript holds no memory format, so it reads `_channels_last` once, as a constant."""
+
+    __constants__ = __jit_unused_properties__ = ["_channels_last"]  # noqa: RUF012
+
+    if TYPE_CHECKING:
+        memory_format: torch.memory_format
+
+    @property
+    def _channels_last(self) -> bool:
+        return checked_memory_format(self.memory_format) is torch.channels_last
+
+
+def as_list(boxes: Boxes) -> tuple[list[Tensor], bool]:
+    """The tensors, and whether they came as a list. A schema has no unions."""
+    if isinstance(boxes, Tensor):
+        return [boxes], False
+    return list(boxes), True
+
+
+def _roi_align(input: Tensor, boxes: list[Tensor], listed: bool, **options: Any) -> Tensor:
+    return roi_align(input, boxes if listed else boxes[0], **options)
+
+
+def _multiscale(
+    names: list[str], maps: list[Tensor], boxes: list[Tensor], listed: bool, sides: list[int], **options: Any
+) -> Tensor:
+    x, image_shapes = dict(zip(names, maps, strict=True)), list(zip(sides[::2], sides[1::2], strict=True))
+    return pool_named_maps(x, boxes if listed else boxes[0], image_shapes, **options)
+
+
+def _define(name: str, inputs: str, options: str, kernel: Callable[..., Tensor]) -> None:
+    def call(*arguments: Any, channels_last: bool, **keywords: Any) -> Tensor:
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        return kernel(*arguments, memory_format=layout, **keywords)
+
+    _LIBRARY.define(f"{name}({inputs}, *, {options}, {_OPTIONS}) -> Tensor")
+    _LIBRARY.impl(name, call, "CompositeImplicitAutograd")
+
+
+_define("scripted_roi_align", "Tensor input, Tensor[] boxes, bool listed", "float spatial_scale", _roi_align)
+_define(
+    "scripted_multiscale_roi_align",
+    "str[] names, Tensor[] maps, Tensor[] boxes, bool listed, int[] sides",
+    "str[] featmap_names, float[]? scales, float canonical_scale, float canonical_level",
+    _multiscale,
+)
