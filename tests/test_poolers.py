@@ -181,6 +181,57 @@ def test_replace_poolers_keeps_settings_sharing_and_subclasses():
             tc.nn.replace_poolers(other, **options)
 
 
+def test_restore_poolers_undoes_the_swap_on_a_pickled_model():
+    class Custom(tc.nn.RoIAlign):
+        pass
+
+    shared, multi = ops.RoIAlign((2, 3), 0.5, 4, True), ops.MultiScaleRoIAlign(NAMES, 5, 3, **SMALL)
+    original = torch.nn.ModuleList([shared, torch.nn.Sequential(shared), multi.eval()])
+    torch.save(tc.nn.replace_poolers(copy.deepcopy(original)), file := io.BytesIO())
+    model = torch.load(io.BytesIO(file.getvalue()), weights_only=False).append(Custom(2))
+    assert tc.nn.restore_poolers(model) is model
+    assert model[1][0] is model[0] and type(model[3]) is Custom
+    for i in (0, 2):
+        assert type(model[i]) is type(original[i]) and vars(model[i]) == vars(original[i])
+    tc.nn.restore_poolers(model)  # a second time is harmless
+
+
+def test_restore_poolers_keeps_fixed_scales():
+    ours = tc.nn.MultiScaleRoIAlign(NAMES, 2, scales=SCALES, **SMALL)
+    (theirs,) = tc.nn.restore_poolers(torch.nn.Sequential(ours))
+    inputs = pyramid([(96, 96)]), boxes_for([(96, 96)]), [(192, 192)]  # these sizes suggest other scales
+    assert type(theirs) is ops.MultiScaleRoIAlign
+    torch.testing.assert_close(theirs(*inputs), ours(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("interpolation", "bicubic"),
+        ("pad_ratio", 0.1),
+        ("reduction", "max"),
+        ("box_grad", True),
+        ("memory_format", torch.channels_last),
+        ("aligned", True),
+        ("scales", (0.3, 0.15, 0.07)),
+    ],
+)
+def test_restore_poolers_refuses_an_option_that_the_original_lacks(name, value):
+    poolers = [tc.nn.MultiScaleRoIAlign(NAMES, 2, **{name: value})]
+    poolers += [] if name in ("aligned", "scales") else [tc.nn.RoIAlign(2, **{name: value})]
+    for pooler in poolers:
+        model = torch.nn.Sequential(plain := tc.nn.RoIAlign(2), pooler)
+        with pytest.raises(ValueError, match=rf"model\.1 must have only options that torchvision.* got {name}="):
+            tc.nn.restore_poolers(model)
+        assert list(model) == [plain, pooler]
+
+
+def test_restore_poolers_needs_a_pooler_inside_a_model():
+    for model, error in ((torch.nn.Linear(1, 1), ValueError), (tc.nn.RoIAlign(2), ValueError), ([], TypeError)):
+        with pytest.raises(error, match="model must"):
+            tc.nn.restore_poolers(model)
+
+
 @pytest.mark.slow
 def test_torchvision_is_optional_and_not_imported_with_the_package():
     script = """
