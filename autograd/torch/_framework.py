@@ -11,6 +11,8 @@ from tricaffe.ops import checks
 from tricaffe.ops.portable import SWITCH
 from tricaffe.ops.primitive import ITEM_SIZE, AnyOptions, Array, accumulator
 
+from . import _dtensor
+
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 Inputs = Sequence[Tensor | None]
@@ -48,6 +50,8 @@ class Torch:
     array_name = "torch.Tensor"
 
     def call(self, name: str, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
+        if _dtensor.among(inputs):
+            return _dtensor.call(self.call, name, inputs, options)
         return OPS[name](inputs, options)
 
     def accept(self, name: str, x: Tensor) -> Tensor:
@@ -57,7 +61,7 @@ class Torch:
             raise TypeError(f"{name} must be a dense tensor, got a nested one")
         if x.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor, got layout {x.layout}; call to_dense() first")
-        return x
+        return _dtensor.reshapable(x) if _dtensor.is_dtensor(x) else x
 
     def dtype(self, x: Tensor) -> str:
         return DTYPE_NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
@@ -72,6 +76,8 @@ class Torch:
         return torch.zeros(shape, dtype=DTYPES[dtype], device=beside.device)
 
     def with_image_numbers(self, parts: Sequence[Tensor]) -> Tensor:
+        if _dtensor.among(parts):
+            return _dtensor.joined(self.with_image_numbers, parts)
         return torch.cat([torch.constant_pad_nd(part, (1, 0), image) for image, part in enumerate(parts)])
 
     def loop(self, function: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor]) -> list[Tensor]:
