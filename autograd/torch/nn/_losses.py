@@ -10,6 +10,7 @@ from torch.nn.functional import normalize
 from tricaffe.ops import checks
 from tricaffe.ops.margin_loss import spec as loss_spec
 
+from .. import _dtensor
 from .._framework import XP, describe
 from .._functions import margin_cross_entropy
 from ._base import MarginLayer
@@ -44,27 +45,42 @@ class _MarginLoss(MarginLayer):
 
     def logits(self, embeddings: Tensor) -> Tensor:
         """scale · cosine for every class, with no margin: [B, num_classes], in float32 or float64."""
-        return self._cosines(self._directions(embeddings), self.weight) * self._value("scale", embeddings)
+        self._check(embeddings)
+        return self._locally(self._logits, embeddings, self._value("scale", embeddings))
 
     @torch.no_grad()
     def predict(self, embeddings: Tensor) -> Tensor:
         """Each row's nearest class, found chunk by chunk. The first wins a tie."""
+        self._check(embeddings)
+        return self._locally(self._nearest, embeddings)
+
+    def _locally(self, method: Callable[..., Tensor], embeddings: Tensor, *scale: float | Tensor) -> Tensor:
+        """Outside `forward`, FSDP leaves the weight a DTensor."""
+        inputs, names = (embeddings, self.weight, *scale), ("embeddings", "weight", "scale")
+        return _dtensor.locally(lambda *parts: [method(*parts)], names[: len(inputs)], inputs)[0]
+
+    def _logits(self, embeddings: Tensor, weight: Tensor, scale: float | Tensor) -> Tensor:
+        return self._cosines(self._directions(embeddings), weight) * scale
+
+    def _nearest(self, embeddings: Tensor, weight: Tensor) -> Tensor:
         directions = self._directions(embeddings)
         step = max(CHUNK_ELEMENTS // (max(directions.shape) * self.sub_centers), 1)
         best = directions.new_full(directions.shape[:1], -torch.inf)
         top = torch.zeros_like(best, dtype=torch.int64)
-        for chunk, centres in enumerate(self.weight.split(step * self.sub_centers)):
+        for chunk, centres in enumerate(weight.split(step * self.sub_centers)):
             cosine, index = self._cosines(directions, centres).max(1)
             top = torch.where(cosine > best, index + chunk * step, top)
             best = torch.fmax(cosine, best)
         return top
 
-    def _directions(self, embeddings: Tensor) -> Tensor:
+    def _check(self, embeddings: Tensor) -> None:
         described = describe(checks.array(XP, "embeddings", embeddings))
         checks.dtype("embeddings", described)
         checks.shape("embeddings", described, "B", self.embedding_size)
         if embeddings.device != self.weight.device:
             raise ValueError(f"embeddings must be on weight's device, {self.weight.device}, got {embeddings.device}")
+
+    def _directions(self, embeddings: Tensor) -> Tensor:
         real = torch.float64 if torch.float64 in (embeddings.dtype, self.weight.dtype) else torch.float32
         return normalize(embeddings.to(real))
 
