@@ -5,6 +5,7 @@ from __future__ import annotations  # a PyTorch built without torch.distributed 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,6 +15,7 @@ from tricaffe.ops.margin import spec as margin_spec
 from tricaffe.ops.margin_loss import shards, spec
 from tricaffe.ops.registry import PRIMITIVES
 
+from .._dtensor import among, is_dtensor
 from .._executor import common_device
 from .._framework import XP, describe
 from .._functions import autocast_type
@@ -118,6 +120,11 @@ class ShardedArcFaceLoss(torch.nn.Module):
         loss = torch.compiler.disable(self._loss) if torch.compiler.is_compiling() else self._loss
         return loss(embeddings, labels, values)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and is_dtensor(value):  # FSDP would mix up the ranks' shards
+            raise TypeError("weight must be a plain tensor, got a DTensor; give it to fully_shard in ignored_params")
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={_described(getattr(self, name))}" for name in (*_SETTINGS, "local_classes"))
 
@@ -139,13 +146,15 @@ class ShardedArcFaceLoss(torch.nn.Module):
         """Check this rank's call, and return what all ranks must have in common."""
         if any(parameter is self.weight for parameter in parameters_under_ddp()):
             raise ValueError("ShardedArcFaceLoss must stay outside DistributedDataParallel, which mixes up its shards")
+        if among([embeddings, labels, *values]):
+            raise TypeError("ShardedArcFaceLoss takes this rank's rows as plain tensors, got a DTensor: use to_local()")
         options = self._options()
         checks.shape("weight", describe(self.weight), len(self.local_classes) * self.sub_centers, self.embedding_size)
         one_class = self.weight.new_empty(self.sub_centers, self.embedding_size)  # a shard may have none
         inputs = shards.checked(XP, embeddings, one_class, labels, margin_spec.Values(*values), options)
         common_device(PRIMITIVES["margin_cross_entropy"], inputs)
         if checks.value_checks_on(default=labels.is_cpu):
-            margin_spec.verify_labels(labels.cpu().numpy(), self.num_classes)
+            margin_spec.verify_labels(np.from_dlpack(labels.cpu()), self.num_classes)
         facts = {name: getattr(self, name) for name in (*_SETTINGS, "training")}
         facts |= {"embeddings": embeddings, "weight": one_class.requires_grad_(self.weight.requires_grad)}
         facts |= dict(zip(margin_spec.PARAMETERS, values, strict=True))
