@@ -361,12 +361,12 @@ class Checks:
         torch.cuda.set_sync_debug_mode("default")
 
 
-def main(backend, directory, *names):
+def main(make_checks, backend, directory, *names):
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if backend == "nccl" else torch.device("cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=120))
-    checks = Checks(device, Path(directory))
+    checks = make_checks(device, Path(directory))
     for name in names:
         start = time.monotonic()
         getattr(checks, name)()
@@ -375,16 +375,20 @@ def main(backend, directory, *names):
     dist.destroy_process_group()
 
 
-def forked(rank):
+def forked(rank, make_checks):
     os.environ["RANK"] = str(rank)
-    main(*sys.argv[1:])
+    main(make_checks, *sys.argv[1:])
 
 
-if __name__ == "__main__":
+def run_ranks(make_checks):
     if "RANK" in os.environ:
-        main(*sys.argv[1:])
+        main(make_checks, *sys.argv[1:])
     else:  # imports take longer than the checks, and forked ranks share them
         importlib.import_module("torch._dynamo")
         torch.multiprocessing.start_processes(
-            forked, nprocs=int(os.environ["WORLD_SIZE"]), daemon=True, start_method="fork"
+            forked, (make_checks,), nprocs=int(os.environ["WORLD_SIZE"]), daemon=True, start_method="fork"
         )
+
+
+if __name__ == "__main__":
+    run_ranks(Checks)

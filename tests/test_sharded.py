@@ -23,7 +23,7 @@ from tricaffe.torch.nn import ShardedArcFaceLoss
 WORKER = Path(__file__).with_name("sharded_worker.py")
 
 
-def launch(ranks, arguments, torchrun, environment):
+def launch(ranks, arguments, torchrun, environment, worker):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -35,7 +35,7 @@ def launch(ranks, arguments, torchrun, environment):
     else:
         launcher = []
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks)}
-    command = [sys.executable, *launcher, str(WORKER), *arguments]
+    command = [sys.executable, *launcher, str(worker), *arguments]
     with subprocess.Popen(
         command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
@@ -47,9 +47,9 @@ def launch(ranks, arguments, torchrun, environment):
     return output
 
 
-def run_checks(ranks, backend, directory, checks, torchrun=True, **environment):
+def run_checks(ranks, backend, directory, checks, torchrun=True, worker=WORKER, **environment):
     """Returns the losses that the example printed, by step."""
-    output = launch(ranks, [backend, str(directory), *checks.split()], torchrun, environment)
+    output = launch(ranks, [backend, str(directory), *checks.split()], torchrun, environment, worker)
     expected = {f"rank {rank} passed {name}" for rank in range(ranks) for name in checks.split()}
     assert set(re.findall(r"rank \d+ passed \S+", output)) == expected
     return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss ([\d.]+)", output)}

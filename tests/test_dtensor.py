@@ -1,0 +1,28 @@
+"""DTensor inputs and FSDP2, in real processes on loopback."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.test_sharded import run_checks
+
+WORKER = Path(__file__).with_name("dtensor_worker.py")
+
+
+@pytest.mark.slow
+def test_four_processes(tmp_path):
+    checks = "placements unit_axes box_lists no_gather own_rows head errors second_derivatives compiled"
+    checks += " fsdp fsdp_beside_sharded_head"
+    run_checks(4, "gloo", tmp_path, checks, torchrun=False, worker=WORKER, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.slow
+def test_plain_calls_do_not_import_dtensor():
+    script = """
+import sys, torch, tricaffe.torch as tc
+tc.nn.ArcFaceLoss(3, 2).logits(tc.power(torch.ones(1, 2)))
+assert "torch.distributed.tensor" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
