@@ -13,7 +13,7 @@ from tricaffe.ops.margin_loss import formula, spec
 from tricaffe.torch._arrays import InOp
 
 from .cases import uniform
-from .frontends import TOLERANCE, Largest, NchwJax, Torch, jax_on, to_jax, assert_close, differentiate, expected
+from .frontends import TOLERANCE, Largest, NchwJax, Torch, assert_close, differentiate, expected, jax_on, to_jax
 
 pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.also("torch-portable")]
 
@@ -205,7 +205,9 @@ def test_the_formula_never_holds_the_logits():
     options, xp = spec.options("linear", False, 1, 0.0, "mean"), InOp(on_cpu=True)
     with Largest() as largest:
         losses, _, *saved = formula.margin_cross_entropy(xp, options, *inputs)
-        formula.margin_cross_entropy_backward(xp, spec.BackwardOptions(True, True, options), *inputs, *saved, losses, None)
+        formula.margin_cross_entropy_backward(
+            xp, spec.BackwardOptions(True, True, options), *inputs, *saved, losses, None
+        )
     assert weight.numel() < largest.elements < 512 * 100_000 / 20
     with jax_on("cpu", x64=False) as jax:
         step = jax.jit(jax.grad(NchwJax().margin_cross_entropy, (0, 1)))

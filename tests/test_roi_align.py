@@ -323,7 +323,7 @@ def test_jax_takes_nhwc_without_a_transpose(device, repeatable, guarded):
 
         inputs = [to_jax(t.permute(0, 2, 3, 1)) for t in (x, upstream((5, 8, 3, 2), torch.float32))]
         assert "transpose[" not in str(jax.make_jaxpr(both)(*inputs))
-        results = [to_torch(t).permute(0, 3, 1, 2) for t in both(*inputs)]
+        results = [to_torch(t).permute(0, 3, 1, 2) for t in jax.jit(both)(*inputs)]
     for actual, wanted in zip(results, _torchvision(x.double(), BOXES, (3, 2), 0.5, 2), strict=True):
         assert_close(actual, wanted)
     if guarded:  # only the interpreter tells which kernels JAX runs

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tricaffe.torch as tc
 from tricaffe.ops import tuning
+from tricaffe.ops.portable import SWITCH
 
 from . import reference
 from .cases import uniform
@@ -114,6 +115,7 @@ def test_one_hot_on_and_beside_every_edge(front, bins, limits, dtype, explicit):
     around = [torch.nextafter(on, torch.full_like(on, way)) for way in (-INF, INF)]
     x = torch.cat([on, *around, torch.tensor([NAN, INF, -INF]).to(dtype)])
     x = x[(x == 0) | ~(x.abs() < torch.finfo(dtype).tiny)]  # XLA flushes subnormal numbers to zero
+    x = x[x.isfinite()] if SWITCH.on else x  # there, nothing can carry a slope past a value that is not finite
     options = (edges[:40],) if explicit else (bins, low, high)
     out, _ = front.check(lambda api, x: api.bucket_one_hot(x, *options), [x])
     assert out.sum() == len(x)

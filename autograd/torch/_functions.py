@@ -52,20 +52,10 @@ def bucket_one_hot(
     return one_hot_spec.bucket_one_hot(XP, x, bins, min, max, axis, min_axes)
 
 
-def _accepted(name: str, value: float | Tensor) -> float | Tensor:
-    return XP.accept(name, value) if isinstance(value, Tensor) else value
-
-
-def _values(margin: float | Tensor, cos_margin: float | Tensor, scale: float | Tensor) -> margin_spec.Values:
-    return margin_spec.Values(
-        _accepted("margin", margin), _accepted("cos_margin", cos_margin), _accepted("scale", scale)
-    )
-
-
 @torch.fx.wrap
 def cosin_add_m(cosine: Tensor, labels: Tensor, m: float | Tensor = 0.5) -> Tensor:
     """Caffe's CosinAddm: add the angle `m`, in radians, to each row's cosine at its label."""
-    return margin_spec.cosin_add_m(XP, cosine, labels, _accepted("m", m))
+    return margin_spec.cosin_add_m(XP, cosine, labels, m)
 
 
 @torch.fx.wrap
@@ -84,7 +74,7 @@ def angular_margin(
     Either margin may be a 0-d or per-row tensor, which gets a gradient. A negative label leaves its row without one.
     """
     options = margin_spec.options(fallback, straight_through)
-    return margin_spec.angular_margin(XP, cosine, labels, _values(margin, cos_margin, scale), options)
+    return margin_spec.angular_margin(XP, cosine, labels, margin_spec.Values(margin, cos_margin, scale), options)
 
 
 def autocast_type(x: Tensor) -> str:
@@ -115,7 +105,7 @@ def margin_cross_entropy(
     """
     operands = autocast_type(embeddings)
     options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction, operands)
-    values = _values(margin, cos_margin, scale)
+    values = margin_spec.Values(margin, cos_margin, scale)
     losses = loss_spec.forward(XP, embeddings, weight, labels, values, options).losses
     return losses if reduction == "none" else losses.sum()
 

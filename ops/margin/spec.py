@@ -52,7 +52,7 @@ def _as_array(xp: Framework, name: str, value: Tensor, beside: Tensor, check: Ca
         value = value.astype(np.float64)
     elif not isinstance(value, xp.array_types) or (isinstance(value, (np.generic, np.ndarray)) and not value.ndim):
         value = check(name, value)
-    elif xp.dtype(value) in checks.INTEGERS:  # jax.jit makes an integer array of scale=64
+    elif xp.dtype(value := xp.accept(name, value)) in checks.INTEGERS:  # jax.jit makes an integer array of scale=64
         value = xp.cast(value, "float32")
     return xp.parameter(value, beside)
 

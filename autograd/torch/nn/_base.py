@@ -11,17 +11,22 @@ from torch import Tensor
 from tricaffe.ops import checks
 from tricaffe.ops.margin import spec as margin_spec
 
+from .._framework import scalar_type
 from .._private import Movable
 
 
 class Layer(torch.nn.Module):
     """Keeps each option as an attribute, and shows them all in its repr."""
 
+    _scheduled: ClassVar[
+        dict[str, Callable[[str, float], float]]
+    ] = {}  # the options that may be tensors, with their checks
+
     def __init__(self, **options: Any) -> None:
         torch.nn.Module.__init__(self)  # not super(): the multi-scale pooler's other base has arguments of its own
         self._options = tuple(options)
         for name, value in options.items():
-            setattr(self, name, _plain(value))
+            setattr(self, name, value if name in self._scheduled else _plain(value))
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._options}
@@ -45,7 +50,7 @@ def _plain(value: Any) -> Any:
     """torch.compile takes a NumPy number for a tensor, which no option may be."""
     if type(value) in (tuple, list):
         return type(value)(map(_plain, value))
-    return value.tolist() if isinstance(value, (np.generic, np.ndarray)) else value
+    return value.tolist() if isinstance(value, np.ndarray) else checks.number(value)
 
 
 def _shown(value: object) -> str:
@@ -95,7 +100,7 @@ class MarginLayer(Layer, Movable):
 
     def _make_twin(self, name: str) -> None:
         with torch.inference_mode(False):
-            self._twins[name] = self._place.new_full((), getattr(self, name), dtype=torch.float64)
+            self._twins[name] = self._place.new_full((), getattr(self, name), dtype=scalar_type(self._place.device))
 
     def _move_twins(self, device: torch.device) -> None:
         self._place = torch.empty(0, device="cpu" if device.type == "meta" else device)

@@ -38,6 +38,8 @@ class ShardedArcFaceLoss(torch.nn.Module):
     all (Partial FC). The rest get a zero gradient, so the optimiser's momentum and weight decay still move them.
     """
 
+    __jit_unused_properties__ = ["local_classes", "_group", "_layout"]  # noqa: RUF012
+
     def __init__(
         self,
         num_classes: int,
@@ -102,6 +104,7 @@ class ShardedArcFaceLoss(torch.nn.Module):
         """Mark the weight's state as sharded in `optimizer`'s state dicts. Call it once, before any checkpoint."""
         hook_optimizer(optimizer, self.weight, self._layout)
 
+    @torch.jit.unused
     def forward(
         self,
         embeddings: Tensor,
