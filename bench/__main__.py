@@ -24,6 +24,7 @@ COMMANDS = {
     "traffic": "the bytes that each kernel asks for, beside the floor; needs no GPU",
     "overhead": "our Python time per call, without the launches; needs no GPU",
     "fingerprint": "a hash of what each row launches, to compare before and after an edit; needs no GPU",
+    "fusion": "the streaming ops under torch.compile, with and without portable()",
     "tune": "try block sizes on this GPU and update ops/tuning.json",
     "compare": "list regressions between two result files",
     "publish": "write the docs' tables and chart from the stored results",
@@ -103,6 +104,8 @@ def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
 
     if args.command == "overhead":
         return overhead.rows()
+    if args.command == "fusion":
+        return fusion.rows([x for x in selected(args, "cpu") if " 64MB float32" in x.name], args.device)
     cases = selected(args, "headline")
     if args.command == "fingerprint":
         in_jax = not args.no_jax and "jax" in store.environment("cpu")["versions"]
@@ -118,7 +121,7 @@ def main() -> int:
         slower = list(store.regressions(args.files[0], args.files[1], args.threshold))
         print("\n".join(slower) or "No regressions.")
         return int(bool(slower))
-    if args.command in ("report", "traffic", "overhead", "fingerprint"):
+    if args.command in ("report", "traffic", "overhead", "fusion", "fingerprint"):
         from . import publish
 
         rows = list(tqdm(listing(args), args.command, unit=" rows", disable=None))

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from .primitive import Framework, Tensor
+from .primitive import Framework, Tensor, accumulator
 
 State = TypeVar("State")
-CPU_ENTRIES = 2**21
+CPU_ENTRIES = 2**20
 """Of a chunk's largest temporary: few enough to stay in a CPU's cache."""
 DEVICE_ENTRIES = 2**24
 """The same on an accelerator: enough to hide the cost of a launch."""
@@ -34,6 +34,9 @@ class Arrays(Framework, Protocol):
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """In the operands' own precision, whatever autocast or the platform would choose."""
 
+    def norms(self, x: Tensor) -> Tensor:
+        """Along the last axis. A zero vector's has a finite slope."""
+
     def take(self, table: Tensor, index: Tensor) -> Tensor:
         """`table[index]`."""
 
@@ -41,11 +44,14 @@ class Arrays(Framework, Protocol):
         """One entry along an axis. `index` and the result lack that axis."""
 
     def put(self, matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
-        """Replace one entry in each row. This method and the next two may overwrite their first argument."""
+        """Replace one entry in each row. This method and the next three may overwrite their first argument."""
 
     def fill_rows(self, matrix: Tensor, chosen: Tensor, value: float) -> Tensor: ...
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor: ...
+
+    def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> Tensor:
+        """exp(max(matrix − top, floor)), with a `top` for each row."""
 
     def piecewise(self, function: Callable[..., Tensor], *arrays: Tensor, weight: int = 1) -> Tensor:
         """`function(*arrays)`, where each entry of the first array, at a cost of `weight`, is independent.
@@ -68,3 +74,11 @@ class Arrays(Framework, Protocol):
 def passing(xp: Arrays, x: Tensor) -> Tensor:
     """Zero, with a slope of 1 wherever `x` is finite: the way to write a slope that is no derivative."""
     return xp.np.where(xp.np.isfinite(x), x - xp.stopped(x), 0)
+
+
+def elementwise(xp: Arrays, function: Callable[..., Tensor], dtype: str, *arrays: Tensor) -> Tensor:
+    """`function` of the arrays in the summing type, rounded to `dtype`. Only pieces are ever converted."""
+    real = accumulator(dtype)
+    if dtype == real and all(xp.dtype(x) == real for x in arrays):
+        return function(*arrays)
+    return xp.piecewise(lambda *parts: xp.cast(function(*[xp.cast(x, real) for x in parts]), dtype), *arrays)

@@ -19,10 +19,9 @@ HUGE = 2**22  # bytes, from which NumPy asks for huge pages
 MADV_HUGEPAGE = 14
 
 
-def _ask_for_huge_pages(x: np.ndarray) -> None:
-    """As NumPy does for its own large arrays: faulting in small pages takes longer than a streaming op."""
-    if sys.platform == "linux" and os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0":
-        address, size = x.ctypes.data, x.nbytes
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """As NumPy does for its own large arrays: faulting in small pages can take as long as computing their contents."""
+    if size >= HUGE and sys.platform == "linux" and os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0":
         skipped = -address % mmap.PAGESIZE
         start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped)
         ctypes.CDLL(None).madvise(start, length, MADV_HUGEPAGE)
@@ -37,8 +36,7 @@ def run(
 ) -> None:
     """Fill `outputs`, on up to `cores` threads."""
     for output in outputs:
-        if output.nbytes >= HUGE:
-            _ask_for_huge_pages(output)
+        ask_for_huge_pages(output.ctypes.data, output.nbytes)
     threads.limit.set(cores)
     with np.errstate(all="ignore"):
         getattr(import_module(LOOPS[name]), name)(options, outputs, *inputs)

@@ -27,6 +27,8 @@ WRONG = [
     ("bucket_one_hot(x, 0)", ValueError, "bins must be from 1 to .*, got 0"),
     ("bucket_one_hot(x, 4, 1.0, 1.0)", ValueError, "max must be above min"),
     ("bucket_one_hot(x, [0, 2, 1])", ValueError, "bins must hold rising edges, got 1.0 after 2.0, at index 2"),
+    ("bucket_one_hot(x, range(2**60))", ValueError, "the number of edges in bins must be from 2 to 4097"),
+    ("angular_margin(x, labels, numpy.array(28.6))", ValueError, "margin must be in radians.*degrees"),
     ("bucket_one_hot(x, x[0])", TypeError, "bins must be an integer or a host sequence"),
     ("bucket_one_hot(x, axis=1)", ValueError, r"x must have size 1 from axis 1 on, got shape \[2, 3\]"),
     ("cosin_add_m(x, labels, 28.6)", ValueError, "m must be in radians.*28.6.*degrees"),
@@ -142,3 +144,8 @@ def test_numpy_integers_past_32_bits_do_not_wrap_in_jax(dtype):
             api.tile(wide, 2, 0)
         with pytest.raises(ValueError, match="boxes must fit"):
             api.roi_align(maps, wide[:1].repeat(5)[None], 1)
+
+
+def test_an_option_that_needs_a_gradient_is_refused():
+    with pytest.raises(TypeError, match=r"power must be a real number.*differentiated"):
+        tc.power(ARRAYS["x"], torch.tensor(2.0, requires_grad=True))

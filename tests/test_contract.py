@@ -162,3 +162,30 @@ def test_known_answers_of_the_original_layers(front, known):
     for actual, name in zip(results, ("expected", "expected_grad"), strict=True):
         if name in known:
             torch.testing.assert_close(actual, tensor(known[name]), rtol=known["tolerance"], atol=known["tolerance"])
+
+
+@pytest.mark.parametrize("number", [np.asarray, lambda x: np.asarray(x)[()], lambda x: torch.tensor(np.asarray(x))])
+def test_a_0_d_host_array_does_for_any_number(number):
+    def calls(n):
+        x, cosine = uniform(2, 3, 10, 19), uniform(5, 11)
+        return [
+            tc.power(x, n(2), n(0.5), n(1.0)),
+            tc.tile(x, n(2), n(-1)),
+            tc.bucket_one_hot(x, n(4), n(-0.5), n(0.5), min_axes=n(6)),
+            tc.roi_align(x, BOXES, n(2), n(0.5), n(2), n(True), pad_ratio=n(0.1)),
+            tc.multiscale_roi_align([x], BOXES, (n(2), n(3)), [n(0.5)]),
+            tc.margin_cross_entropy(cosine, cosine.repeat(2, 1), LABELS % 5, n(0.3), sub_centers=n(2), scale=n(8)),
+        ]
+
+    with torch.random.fork_rng([]):
+        wanted = calls(lambda x: x)
+    torch.testing.assert_close(calls(number), wanted, rtol=0, atol=0)
+
+
+@every_case
+def test_a_result_may_be_edited_in_place(case, monkeypatch):
+    def call(api, *inputs):
+        return case.call(api, *inputs).relu_()
+
+    monkeypatch.setattr("tricaffe.ops.host.LOOPS", {})
+    Torch("cpu").check(call, case.inputs(), case.leaves)

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -13,7 +14,7 @@ from tricaffe.ops.portable import SWITCH
 
 from . import reference
 from .cases import uniform
-from .frontends import TOLERANCE, assert_close
+from .frontends import TOLERANCE, Torch, assert_close
 
 pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.also("torch-portable")]
 shapes = st.lists(st.integers(1, 7), max_size=3).map(tuple)
@@ -182,3 +183,18 @@ def test_a_bad_label_spoils_only_its_row(front, unchecked, bad):
     assert out[1].isnan().all()
     assert not grad[1].any()
     assert_close(out[::2], reference.cosin_add_m(cosine[::2], labels[::2]))
+
+
+@pytest.mark.parametrize("margin", [np.array(0.3), np.array([0.3, 0.1, 0.2], "float32"), np.arange(3)[::-1]], ids=str)
+def test_a_numpy_array_does_as_a_margin(front, margin):
+    def call(api, cosine, labels):
+        return api.angular_margin(cosine, labels, torch.tensor(margin.copy()) if api is reference else margin)
+
+    front.check(call, [uniform(3, 5), torch.tensor([0, 4, 2])])
+
+
+def test_the_one_hot_gradient_of_very_many_buckets(kernels):
+    x, grad = torch.zeros(1), torch.full((1, 2**17), 0.1)
+    with tuning.overridden({"one_hot": {"bytes": 2**19}}):
+        _, total = Torch(kernels).run(lambda api, x: api.bucket_one_hot(x, 2**17), [x], grad=grad)
+    assert_close(total, torch.tensor([0.1 * (2 / 2**17 - 1)]), 3e-7)

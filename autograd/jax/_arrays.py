@@ -76,6 +76,10 @@ class Formulas(Jax):
     def matmul(self, a: Tensor, b: Tensor) -> jax.Array:
         return jnp.matmul(a, b, precision=lax.Precision.HIGH if self.tf32 else lax.Precision.HIGHEST)
 
+    def norms(self, x: Tensor) -> jax.Array:
+        squares = (x * x).sum(-1)
+        return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
     def take(self, table: Tensor, index: Tensor) -> jax.Array:
         return jnp.take(table, index, 0, mode="clip")
 
@@ -90,6 +94,9 @@ class Formulas(Jax):
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> jax.Array:
         return table.at[index].add(rows)
+
+    def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> jax.Array:
+        return jnp.exp(jnp.maximum(matrix - top[:, None], floor))
 
     def piecewise(self, function: Callable[..., Tensor], *arrays: Tensor, weight: int = 1) -> jax.Array:
         return function(*arrays)

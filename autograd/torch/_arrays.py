@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tricaffe.ops.arrays import CPU_ENTRIES, DEVICE_ENTRIES, State
+from tricaffe.ops.host import ask_for_huge_pages
 
 from ._framework import DTYPES, Torch
 
@@ -27,6 +28,12 @@ def _pieces(x: Tensor, entries: int) -> Iterator[tuple[slice, ...]]:
         steps[axis] = max(min(entries, x.shape[axis]), 1)
         entries //= steps[axis]
     return itertools.product(*([slice(i, i + k) for i in range(0, n, k)] for n, k in zip(x.shape, steps, strict=True)))
+
+
+def _about_to_fill(x: Tensor) -> Tensor:
+    if x.is_cpu:
+        ask_for_huge_pages(x.data_ptr(), x.nbytes)
+    return x
 
 
 class InOp(Torch):
@@ -52,6 +59,9 @@ class InOp(Torch):
         with torch.autocast(kind, enabled=False) if autocast else contextlib.nullcontext():
             return a @ b
 
+    def norms(self, x: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(x, dim=-1)
+
     def take(self, table: Tensor, index: Tensor) -> Tensor:
         return table.index_select(0, index.reshape(-1)).reshape((*index.shape, *table.shape[1:]))
 
@@ -67,6 +77,9 @@ class InOp(Torch):
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         return table.index_add_(0, index, rows)
 
+    def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> Tensor:
+        return matrix.sub_(top[:, None]).clamp_(min=floor).exp_()
+
     def piecewise(self, function: Callable[..., Tensor], *arrays: Tensor, weight: int = 1) -> Tensor:
         first, out = arrays[0], None
         entries = max((PIECE * torch.get_num_threads() if first.is_cpu else self.entries) // weight, 1)
@@ -77,6 +90,7 @@ class InOp(Torch):
             if out is None:
                 more = part.shape[first.ndim :]
                 out = part.new_empty((*first.shape, *more)) if more else torch.empty_like(first, dtype=part.dtype)
+                _about_to_fill(out)
             out[piece] = part
         assert out is not None
         return out
@@ -89,7 +103,7 @@ class InOp(Torch):
             return step(state, 0, *arrays)
         for first in range(0, count, length):
             state, parts = step(state, first, *(x if x is None else x[first : first + length] for x in arrays))
-            results = results or [x.new_empty((count, *x.shape[1:])) for x in parts]
+            results = results or [_about_to_fill(x.new_empty((count, *x.shape[1:]))) for x in parts]
             for whole, part in zip(results, parts, strict=True):
                 whole[first : first + length] = part
         return state, results or ()
@@ -122,6 +136,9 @@ class Traced(InOp):
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         return table.index_add(0, index, rows)
+
+    def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> Tensor:
+        return (matrix - top[:, None]).clamp(min=floor).exp()
 
     def piecewise(self, function: Callable[..., Tensor], *arrays: Tensor, weight: int = 1) -> Tensor:
         return function(*arrays)

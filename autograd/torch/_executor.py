@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tricaffe.ops import host
 from tricaffe.ops.checks import value_checks_on
-from tricaffe.ops.launch import Machine, Plan, float_parts, interpreting
+from tricaffe.ops.launch import Machine, Plan, contiguous, float_parts, interpreting
 from tricaffe.ops.primitive import AnyOptions, Array, Output, Primitive
 
 from ._arrays import InOp
@@ -96,12 +96,16 @@ def _run_formula(
     ]
     results = primitive.formula(InOp(device.type == "cpu"), options, *placed)
     return [
-        x.detach()
-        if x.stride() == _allocate(output, inputs, torch.device("meta")).stride()
-        and x.untyped_storage().nbytes() == x.nbytes
-        else _allocate(output, inputs, device).copy_(x)
+        x.detach() if _is_laid_out(x, output, inputs) else _allocate(output, inputs, device).copy_(x)
         for x, output in zip(results, outputs, strict=True)
     ]
+
+
+def _is_laid_out(x: Tensor, output: Output, inputs: Inputs) -> bool:
+    """Whether `_allocate` would have made the same. If not, or if in doubt, the result is copied."""
+    model = None if output.like is None else inputs[output.like]
+    strides = contiguous(output.shape) if model is None else model.stride()
+    return not output.channels_last and x.stride() == strides and x.untyped_storage().nbytes() == x.nbytes > 0
 
 
 def path_of(primitive: Primitive, device: torch.device) -> str:

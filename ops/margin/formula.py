@@ -2,7 +2,7 @@
 
 import math
 
-from ..arrays import Arrays, passing
+from ..arrays import Arrays, elementwise, passing
 from ..primitive import Tensor, accumulator
 from .spec import Options, read_labels
 from .target import target
@@ -18,18 +18,12 @@ def turned(xp: Arrays, options: Options, cosine: Tensor, margin: Tensor) -> Tens
     return value if extra is None else value + extra
 
 
-def _scaled(xp: Arrays, x: Tensor, scale: Tensor, dtype: str) -> Tensor:
-    if xp.dtype(x) == xp.dtype(scale) == dtype:  # no temporary, so no need for pieces
-        return x * scale
-    return xp.piecewise(lambda x: xp.cast(xp.cast(x, xp.dtype(scale)) * scale, dtype), x)
-
-
 def angular_margin(
     xp: Arrays, options: Options, cosine: Tensor, labels: Tensor, margin: Tensor, cos_margin: Tensor, scale: Tensor
 ) -> list[Tensor]:
     dtype = xp.dtype(cosine)
     margin, cos_margin, scale = (xp.cast(x, accumulator(dtype)) for x in (margin, cos_margin, scale))
-    out = _scaled(xp, cosine, scale, dtype)
+    out = elementwise(xp, lambda x: x * scale, dtype, cosine)
     if cosine.shape[1] == 0:
         return [out]
     column, labelled, bad = read_labels(xp, labels, cosine.shape[1])
@@ -47,5 +41,5 @@ def angular_margin_backward(
     at_label = (xp.pick(x, column, 1) for x in (cosine, grad))
     own, upstream, margin, scale = (xp.cast(x, accumulator(dtype)) for x in (*at_label, margin, scale))
     slope = xp.np.where(labelled, target(xp.np, own, margin, *options).by_cosine, 1)
-    out = xp.put(_scaled(xp, grad, scale, dtype), column, xp.cast(slope * upstream * scale, dtype))
+    out = xp.put(elementwise(xp, lambda x: x * scale, dtype, grad), column, xp.cast(slope * upstream * scale, dtype))
     return [xp.fill_rows(out, bad, 0)]

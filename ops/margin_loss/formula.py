@@ -15,16 +15,17 @@ LEAST_CHUNK = 16  # classes
 
 def normalised(xp: Arrays, x: Tensor) -> tuple[Tensor, Tensor]:
     """Unit vectors along the last axis, and 1/norm. That is 0 for a zero vector, which so gets no gradient."""
-    np, squares = xp.np, (x * x).sum(-1)
-    norms = np.sqrt(np.where(squares == 0, 1, squares))
-    inverse = np.where(squares == 0, 0, 1 / np.where(norms < EPSILON, EPSILON, norms))
+    np, norms = xp.np, xp.norms(x)
+    inverse = np.where(norms == 0, 0, 1 / np.where(norms < EPSILON, EPSILON, norms))
     return x * inverse[..., None], inverse
 
 
 def _through_norm(xp: Arrays, grad: Tensor, unit: Tensor, inverse: Tensor) -> Tensor:
-    """A vector's gradient from that of its normalised form."""
+    """A vector's gradient from that of its normalised form, which may be overwritten."""
     radial = xp.np.where(inverse > 0.999999 / EPSILON, 0, (grad * unit).sum(1))
-    return (grad - radial[:, None] * unit) * inverse[:, None]
+    grad -= radial[:, None] * unit
+    grad *= inverse[:, None]
+    return grad
 
 
 def _softplus(xp: Arrays, x: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ class _Batch:
         self.real = accumulator(xp.dtype(inputs.embeddings), xp.dtype(self.weight))
         self.margin, cos_margin, self.scale = (xp.cast(x, self.real) for x in inputs.values)
         classes = self.weight.shape[0] // self.subs
-        self.per_class = options.label_smoothing / (*options.shard_of, classes)[0] if options.label_smoothing else 0.0
+        self.per_class = options.label_smoothing / (np.zeros_like(self.scale) + (*options.shard_of, classes)[0])
         self.labels, self.labelled, beyond = read_labels(xp, inputs.labels, classes)
         self.counts, self.bad = (
             (self.labelled | beyond, beyond & ~beyond) if options.shard_of else (self.labelled, beyond)
@@ -83,8 +84,7 @@ class _Batch:
 
     def exp_below(self, logits: Tensor, top: Tensor) -> Tensor:
         """The floor keeps subnormal numbers, which are very slow, out of the matrix products."""
-        np = self.xp.np
-        return np.exp(np.clip(logits - top[:, None], -60 if self.real == "float32" else -600, None))
+        return self.xp.exp_below(logits, top, -60 if self.real == "float32" else -600)
 
 
 def margin_cross_entropy(xp: Arrays, options: Options, *arrays: Tensor) -> Results:
@@ -130,9 +130,10 @@ def margin_cross_entropy_backward(xp: Arrays, options: BackwardOptions, *arrays:
     def step(sums: Tensor, first: Tensor, weight: Tensor) -> tuple[Tensor, list[Tensor]]:
         centres, inverse = normalised(xp, xp.cast(weight, batch.real))
         logits, winners = batch.logits(centres)
-        grads = batch.exp_below(logits, log_sums) * (by_loss + by_log_sum)[:, None]
-        if batch.per_class:
-            grads = grads - (by_loss * batch.per_class)[:, None]
+        grads = batch.exp_below(logits, log_sums)
+        grads *= (by_loss + by_log_sum)[:, None]
+        if options.forward.label_smoothing:
+            grads -= (by_loss * batch.per_class)[:, None]
         grads = batch.at_labels(grads, first, 0)
         if winners is not None:
             won = winners[..., None] == xp.arange(batch.subs, winners)[None, None]

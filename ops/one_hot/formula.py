@@ -23,7 +23,7 @@ def _buckets(xp: Arrays, options: Options, x: Tensor) -> Tensor:
     bucket = xp.cast(xp.np.zeros_like(x), "int32")
     for halving in reversed(range(_halvings(options))):
         step = 2**halving
-        bucket = bucket + xp.cast(x >= xp.take(edges[step:], bucket), "int32") * step
+        bucket += xp.cast(x >= xp.take(edges[step:], bucket), "int32") * step
     return bucket
 
 

@@ -3,6 +3,7 @@
 Inside, maps and pooled arrays are NHWC.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -95,7 +96,7 @@ def _visit(
 
 
 def _gathered(
-    xp: Arrays, options: Options, shapes: Shapes, table: Tensor, boxes: Boxes, given: Tensor | None, block: int
+    xp: Arrays, options: Options, shapes: Shapes, table: Tensor, block: int, boxes: Boxes, given: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """The pooled values, and for a maximum, its winners."""
     np, real = xp.np, accumulator(xp.dtype(table))
@@ -143,19 +144,17 @@ def roi_align(
     if shapes[0][0] == 0:  # every box is bad, but points at some pixel
         maps = [np.concatenate([x, xp.zeros((1, *x.shape[1:]), xp.dtype(x), x)]) for x in maps]
     if separable.serves(options):
-        length = separable.boxes_at_once(xp, options, shapes)
-        parts = [separable.split(xp, x, real) for x in maps]
+        length, parts = separable.boxes_at_once(xp, options, shapes), [separable.split(xp, x, real) for x in maps]
+        pooled = functools.partial(separable.pooled, xp, options, parts)
     else:
         length, block = _block(xp, options, boxes.shape[0], channels)
         tables = [x.reshape((x.shape[0] * x.shape[1] * x.shape[2], x.shape[3])) for x in maps]
         table = np.concatenate(tables) if len(tables) > 1 else tables[0]
+        pooled = functools.partial(_gathered, xp, options, shapes, table, block)
 
     def step(_: None, __: Tensor, rows: Tensor, levels: Tensor, given: Tensor) -> tuple[None, list[Tensor]]:
         boxes = read_boxes(xp, options, shapes, dtype, rows, levels)
-        if separable.serves(options):
-            out, winners = separable.pooled(xp, options, parts, boxes), None
-        else:
-            out, winners = _gathered(xp, options, shapes, table, boxes, _to_nhwc(xp, options, given), block)
+        out, winners = pooled(boxes, _to_nhwc(xp, options, given))
         if not any(options.derivative):
             out = xp.cast(np.where(boxes.good[:, None, None, None], out, math.nan), dtype)
         found = [xp.cast(winners, winner_type(options))] if options.reduction == "max" and given is None else []

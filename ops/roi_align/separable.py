@@ -70,13 +70,14 @@ def _pool(xp: Arrays, options: Options, x: Tensor, rows: Tensor, columns: Tensor
     return xp.matmul(columns, lines.reshape((columns.shape[0], options.height, width, channels)))
 
 
-def pooled(xp: Arrays, options: Options, maps: Sequence[Split], boxes: Boxes) -> Tensor:
+def pooled(xp: Arrays, options: Options, maps: Sequence[Split], boxes: Boxes, _: None) -> tuple[Tensor, None]:
+    """A mean takes and gives no winners."""
     terms = []
     for level, x in enumerate(maps):
         rows, columns = _weights(xp, options, boxes, level, x.finite.shape[:3], xp.dtype(x.finite))
         spoiled = _pool(xp, options, x.spoiled, abs(rows), abs(columns)) > 0
         terms.append(xp.np.where(spoiled, math.nan, 0) + _pool(xp, options, x.finite, rows, columns))
-    return sum(terms[1:], terms[0])
+    return sum(terms[1:], terms[0]), None
 
 
 def scattered(xp: Arrays, options: Options, shapes: Sequence[Sequence[int]], boxes: Boxes, grad: Tensor) -> Tensor:
