@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
-    from . import fingerprint, overhead, report, traffic
+    from . import fingerprint, fusion, overhead, report, traffic
 
     if args.command == "overhead":
         return overhead.rows()

@@ -228,6 +228,7 @@ def pages() -> dict[Path, str]:
         "cpu_jax": cpu.in_jax,
         "traffic": lambda: _listing("traffic"),
         "kernels": lambda: _listing("kernels"),
+        "fusion": lambda: _listing("fusion"),
         "overhead": lambda: _listing("overhead"),
     }
     return {

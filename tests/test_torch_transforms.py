@@ -1,4 +1,4 @@
-"""The custom ops under PyTorch's transforms. These exercise the rules, so most run on the quicker NumPy path."""
+"""The custom ops under PyTorch's transforms. These exercise the rules, so most run on the quicker CPU path."""
 
 import functools
 import io

@@ -13,7 +13,7 @@ from tricaffe.ops.host import ask_for_huge_pages
 
 from ._framework import DTYPES, Torch
 
-PIECE = 2**17  # entries per thread, which stay in its cache from one elementwise step to the next
+PIECE = 2**18  # entries per thread, which stay in its cache from one elementwise step to the next
 
 
 @functools.lru_cache(16)

@@ -2,7 +2,7 @@
 
     python docs/examples/demo.py [--quick] [--out DIRECTORY]    (needs matplotlib, pillow, scikit-learn and tqdm)
 
-Without a GPU, the Triton kernels run in Triton's interpreter. TRITON_INTERPRET=0 picks the NumPy path instead.
+Without a GPU, the Triton kernels run in Triton's interpreter. TRITON_INTERPRET=0 picks the faster CPU path instead.
 """
 
 import argparse
@@ -88,7 +88,7 @@ def save_crops(photographs: Tensor, bins: int, path: Path) -> None:
 def path_name() -> str:
     if os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton"):
         return "Triton kernels in the interpreter"
-    return f"Triton kernels on {torch.cuda.get_device_name()}" if DEVICE == "cuda" else "NumPy on the CPU"
+    return f"Triton kernels on {torch.cuda.get_device_name()}" if DEVICE == "cuda" else "the CPU's formulas and loops"
 
 
 def main() -> None:
