@@ -80,9 +80,16 @@ def run_formula(
     return [*primitive.formula(Formulas(False, tf32, entries), options, *inputs)]
 
 
+def path_of(primitive: Primitive, platform: str) -> str:
+    """`platform` is a `jax.Device`'s, so CUDA and ROCm are both "gpu"."""
+    if platform == "gpu" or (platform == "cpu" and interpreting()):
+        return "kernels"
+    return "loops" if platform == "cpu" and primitive.name in host.LOOPS else "formula"
+
+
 def run_on_cpu(primitive: Primitive, *args: jax.Array, **params: Any) -> Any:
     """A callback works on XLA's own buffers, where JAX offers them: copying can take longer than the op."""
-    if primitive.name not in host.LOOPS and not interpreting():
+    if path_of(primitive, "cpu") == "formula":
         return run_formula(primitive, *args, **params, entries=arrays.CPU_ENTRIES)
     try:
         from jax.experimental.buffer_callback import buffer_callback
