@@ -22,9 +22,11 @@ import sys
 from importlib.machinery import PathFinder
 
 class Without(PathFinder):
+    hidden = sys.argv[2:]
+
     @classmethod
     def find_spec(cls, name, path=None, target=None):
-        return None if name in sys.argv[2:] else super().find_spec(name, path, target)
+        return None if name in cls.hidden else super().find_spec(name, path, target)
 
 sys.meta_path[sys.meta_path.index(PathFinder)] = Without
 """
@@ -189,3 +191,24 @@ for module in pkgutil.walk_packages(tricaffe.ops.__path__, "tricaffe.ops."):
 assert "tricaffe.ops.roi_align.kernels" in sys.modules and not {"torch", "jax"} & set(sys.modules)
 """
     run_in(from_wheel, code, TRITON_INTERPRET="1")
+
+
+@pytest.mark.parametrize(
+    ("hidden", "status", "title"),
+    [
+        pytest.param(["jax", "jaxlib", "jax_triton", "torchvision"], 0, "PyTorch", id="torch alone"),
+        pytest.param(["torch"], 0, "JAX", id="jax alone"),
+        pytest.param(["torch", "jax"], 1, "FAILED: neither", id="neither"),
+    ],
+)
+def test_the_check_runs(from_wheel, hidden, status, title):
+    code = f"""
+import contextlib, io, runpy
+from unittest import mock
+
+with contextlib.redirect_stdout(io.StringIO()) as out, mock.patch("sys.exit") as leave:
+    with mock.patch("sys.argv", ["tricaffe", "check", "--device", "cpu"]):
+        runpy.run_module("tricaffe", run_name="__main__")
+assert leave.call_args.args == ({status},) and "\\n{title} " in out.getvalue(), out.getvalue()
+"""
+    run_in(from_wheel, code, [*hidden, "triton", "pytest", "hypothesis"], JAX_PLATFORMS="cpu")

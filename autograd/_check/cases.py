@@ -1,0 +1,84 @@
+"""The calls that the check makes. Between them they reach every kernel.
+
+Rounding must never decide a maximum, a bucket or a level, so the random streams are ones that NumPy keeps fixed.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Case(NamedTuple):
+    """Float64 inputs take the type under test, and others keep theirs. Every float input's gradient is compared."""
+
+    op: str
+    variant: str
+    primitive: str
+    inputs: Sequence[np.ndarray | list[np.ndarray]]
+    options: dict[str, Any]
+    layout: str = ""  # of a RoI op's maps and result, which are written here as NCHW
+    tiles: bool = False  # which of the two RoI backward kernels runs
+
+    def arrays(self) -> list[np.ndarray]:
+        return [x for entry in self.inputs for x in (entry if isinstance(entry, list) else [entry])]
+
+    def arguments(self, arrays: Sequence[Any]) -> list[Any]:
+        """The inverse of `arrays`."""
+        rest: Iterator[Any] = iter(arrays)
+        return [[next(rest) for _ in entry] if isinstance(entry, list) else next(rest) for entry in self.inputs]
+
+
+def _uniform(*shape: int) -> np.ndarray:
+    return np.random.RandomState(shape).uniform(-1, 1, shape)
+
+
+def upstream(shape: Sequence[int]) -> np.ndarray:
+    """A result's gradient, which every type holds exactly."""
+    return np.asarray(np.random.RandomState(0).randint(-128, 129, tuple(shape)) / 128, "float32")
+
+
+def _labels(rows: int, classes: int) -> np.ndarray:
+    """The first row has none."""
+    return np.array([-1, *np.random.RandomState(0).randint(classes, size=rows - 1)], "int32")
+
+
+def _head(rows: int, classes: int, depth: int, sub_centers: int = 1) -> list[np.ndarray]:
+    embeddings, weight = _uniform(rows, depth), _uniform(classes * sub_centers, depth)
+    if sub_centers > 1:  # one centre of each class is by far the nearest
+        centre = np.arange(len(weight))
+        embeddings[:, 0], weight[:, 0] = 2, np.where(centre % sub_centers == centre // sub_centers % sub_centers, 2, -4)
+    return [embeddings, weight, _labels(rows, classes)]
+
+
+VALUES = _uniform(7, 150)
+COSINES = [0.98 * _uniform(40, 70), _labels(40, 70)]
+MARGINS = (0.4 + 0.2 * _uniform(40)).astype("float32")
+MAP, COARSE_MAP = _uniform(2, 16, 10, 13), _uniform(2, 16, 5, 7)
+# Inside the map, over two of its edges, and within a pixel.
+BOXES = np.array(
+    [[0, 2.3, 1.7, 19.1, 15.2], [1, -4.9, 6.1, 9.4, 23.3], [1, 11.2, 3.4, 21.9, 9.7], [0, 6.3, 8.2, 7.4, 9.5]],
+    "float32",
+)
+ROTATED = np.array([[0, 12.3, 9.1, 15.2, 8.7, 0.6], [1, 4.4, 15.8, 11.3, 13.1, -2.1]], "float32")
+POOL = {"output_size": (3, 4), "spatial_scale": 0.5}
+PYRAMID = {"output_size": (3, 4), "scales": (0.5, 0.25), "canonical_scale": 12, "canonical_level": 2}
+LOSS, ROI = "margin_cross_entropy", "roi_align"
+
+# fmt: off
+CASES = [
+    Case("power", "", "power", [VALUES], {"power": 1.7, "scale": 0.5, "shift": 1.0}),
+    Case("tile", "", "tile", [VALUES], {"tiles": 3}),
+    Case("bucket_one_hot", "", "bucket_one_hot", [VALUES], {"bins": 6, "min": -0.9, "max": 0.8}),
+    Case("cosin_add_m", "", "angular_margin", COSINES, {}),
+    Case("angular_margin", "row margins", "angular_margin", [*COSINES, MARGINS], {"cos_margin": 0.1, "scale": 8.0}),
+    Case(LOSS, "small batch", LOSS, _head(24, 150, 32), {"scale": 8.0, "reduction": "none"}),
+    Case(LOSS, "large batch", LOSS, _head(136, 150, 32), {"scale": 8.0, "label_smoothing": 0.1}),
+    Case(LOSS, "sub-centres", LOSS, _head(24, 40, 20, 2), {"scale": 8.0, "sub_centers": 2, "reduction": "none"}),
+    Case(ROI, "adaptive", ROI, [MAP, BOXES], POOL, "NCHW", tiles=True),
+    Case(ROI, "box gradient", ROI, [MAP, BOXES], POOL | {"sampling_ratio": 2, "box_grad": True}, "NHWC"),
+    Case("caffe_roi_align", "maximum", ROI, [MAP, BOXES], POOL | {"multi_interpolate": True}, "NCHW"),
+    Case("multiscale_roi_align", "", ROI, [[MAP, COARSE_MAP], BOXES], PYRAMID, "NHWC", tiles=True),
+    Case("roi_align_rotated", "", ROI, [MAP, ROTATED], POOL | {"sampling_ratio": 2}, "NHWC", tiles=True),
+]
+# fmt: on

@@ -1,0 +1,57 @@
+"""The check's runner for PyTorch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import tricaffe.torch as tc
+from tricaffe.ops.portable import portable
+from tricaffe.ops.primitive import Primitive
+from tricaffe.torch import _executor
+
+from .cases import Case, upstream
+from .runner import Results
+
+
+def _tensor(x: np.ndarray, device: torch.device, layout: torch.memory_format) -> Tensor:
+    tensor = torch.tensor(x.astype("float64")).to(getattr(torch, x.dtype.name)).to(device)
+    return tensor.contiguous(memory_format=layout) if x.ndim == 4 else tensor
+
+
+def _results(case: Case, arrays: Sequence[np.ndarray], device: torch.device) -> Results:
+    layout = torch.channels_last if case.layout == "NHWC" else torch.contiguous_format
+    tensors = [_tensor(x, device, layout) for x in arrays]
+    floats = [x.requires_grad_() for x in tensors if x.is_floating_point()]
+    result = getattr(tc, case.op)(
+        *case.arguments(tensors), **case.options, **({"memory_format": layout} if case.layout else {})
+    )
+    outputs = result if isinstance(result, tuple) else (result,)
+    if roots := [y for y in outputs if y.requires_grad]:
+        torch.autograd.backward(roots, [_tensor(upstream(y.shape), device, layout).to(y.dtype) for y in roots])
+    grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in floats]
+    return Results(*([_executor.as_numpy(x.detach()) for x in part] for part in (outputs, grads)))
+
+
+class Runner:
+    def __init__(self, device: str | None) -> None:
+        self.device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        torch.zeros(1, device=self.device)  # one error for a missing device, rather than one for each case
+        self.arch = _executor.machine_of(self.device).arch
+        self.title = f"PyTorch {torch.__version__} on {self.device}"
+        if self.device.type == "cuda":
+            toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+            self.title += f" ({torch.cuda.get_device_name(self.device)}, {self.arch}, {toolkit})"
+        elif self.device.type == "xpu":
+            self.title += f" ({torch.xpu.get_device_name(self.device)})"
+
+    def path(self, primitive: Primitive) -> str:
+        return _executor.path_of(primitive, self.device)
+
+    def run(self, case: Case, arrays: Sequence[np.ndarray]) -> Results:
+        return _results(case, arrays, self.device)
+
+    def reference(self, case: Case, arrays: Sequence[np.ndarray]) -> Results:
+        with portable():
+            return _results(case, arrays, torch.device("cpu"))
