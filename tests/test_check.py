@@ -143,6 +143,18 @@ def test_a_gpu_without_bfloat16_gets_float16(monkeypatch, capsys):
     assert " float16" in out and "bfloat16" not in out
 
 
+def test_tf32_is_off_while_it_runs(two_cases, monkeypatch, request):
+    seen, run = set(), _executor._run_formula
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", before))
+    monkeypatch.setattr(
+        _executor, "_run_formula", lambda *x: seen.add(_executor.machine_of(torch.device("cpu")).allow_tf32) or run(*x)
+    )
+    assert main([*ON_CPU, "--framework", "torch"]) == 0
+    assert seen == {False} and matmul.fp32_precision == "tf32"
+
+
 def test_jax_keeps_a_cpu_and_leaves_the_gpu_s_memory(two_cases, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cuda")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")

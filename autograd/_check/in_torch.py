@@ -50,7 +50,12 @@ class Runner:
         return _executor.path_of(primitive, self.device)
 
     def run(self, case: Case, arrays: Sequence[np.ndarray]) -> Results:
-        return _results(case, arrays, self.device)
+        matmul = torch.backends.cuda.matmul
+        before, matmul.fp32_precision = matmul.fp32_precision, "ieee"  # some containers turn TF32 on for everyone
+        try:
+            return _results(case, arrays, self.device)
+        finally:
+            matmul.fp32_precision = before
 
     def reference(self, case: Case, arrays: Sequence[np.ndarray]) -> Results:
         with portable():
