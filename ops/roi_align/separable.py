@@ -76,7 +76,8 @@ def pooled(xp: Arrays, options: Options, maps: Sequence[Split], boxes: Boxes, _:
     for level, x in enumerate(maps):
         rows, columns = _weights(xp, options, boxes, level, x.finite.shape[:3], xp.dtype(x.finite))
         spoiled = _pool(xp, options, x.spoiled, abs(rows), abs(columns)) > 0
-        terms.append(xp.np.where(spoiled, math.nan, 0) + _pool(xp, options, x.finite, rows, columns))
+        finite = _pool(xp, options, x.finite, rows, columns)
+        terms.append(xp.np.where(spoiled, math.nan, xp.np.zeros_like(finite)) + finite)
     return sum(terms[1:], terms[0]), None
 
 

@@ -88,7 +88,8 @@ class _MarginLoss(MarginLayer):
         # Cosines rounded to 16 bits tie far too often to rank many classes.
         with torch.autocast(directions.device.type, enabled=False):
             cosines = directions @ normalize(centres.to(directions.dtype)).T
-        return cosines if self.sub_centers == 1 else cosines.unflatten(1, (-1, self.sub_centers)).max(2).values
+        sizes = centres.shape[0] // self.sub_centers, self.sub_centers  # ONNX cannot infer a size in an empty batch
+        return cosines if self.sub_centers == 1 else cosines.unflatten(1, sizes).max(2).values
 
 
 class ArcFaceLoss(_MarginLoss):
