@@ -9,7 +9,7 @@ from torch import Tensor
 from tricaffe.ops.primitive import AnyOptions, Primitive
 from tricaffe.ops.registry import PRIMITIVES
 
-from . import _derivatives, _executor, _portable
+from . import _derivatives, _executor, _onnx, _portable
 from ._framework import OPS, XP, Inputs, is_portable
 from ._schema import Schema
 
@@ -21,6 +21,10 @@ def _register(primitive: Primitive) -> None:
 
     def kernel(run: Callable[[Primitive, Inputs, AnyOptions], Sequence[Tensor]]) -> Callable[..., Any]:
         return lambda *arguments: schema.result(run(primitive, schema.inputs(arguments), schema.options(arguments)))
+
+    def fake(*arguments: Any) -> Any:
+        _onnx.refuse_op(primitive.name)
+        return kernel(_executor.empty_outputs)(*arguments)
 
     def vmap(info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         # A list that is not mapped has one None for all its items.
@@ -37,7 +41,7 @@ def _register(primitive: Primitive) -> None:
     _LIBRARY.define(str(schema), tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     op = getattr(torch.ops.tricaffe, primitive.name).default
     _LIBRARY.impl(primitive.name, kernel(_executor.run), "CompositeExplicitAutograd")  # every device
-    torch.library.register_fake(op, kernel(_executor.empty_outputs), lib=_LIBRARY)
+    torch.library.register_fake(op, fake, lib=_LIBRARY)
     torch.library.register_vmap(op, vmap, lib=_LIBRARY)
     call_op = _derivatives.register(_LIBRARY, op, schema)
 
