@@ -49,3 +49,10 @@ def test_arcface(tmp_path):
 def test_optax_training(tmp_path):
     (accuracy,) = figures("accuracy", run("optax_training.py", tmp_path))
     assert accuracy > 90
+
+
+def test_deploy(tmp_path):
+    output = run("deploy.py", tmp_path)
+    assert figures("RoiAlign", output) == [1]
+    assert figures("accuracy", output)[0] > 80
+    assert figures("pixels", output)[0] < 1e-2
