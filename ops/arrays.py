@@ -32,7 +32,7 @@ class Arrays(Framework, Protocol):
         """`make(*key)` as an array."""
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """In the operands' own precision, whatever autocast or the platform would choose."""
+        """In the operands' own precision, whatever the platform would choose."""
 
     def norms(self, x: Tensor) -> Tensor:
         """Along the last axis. A zero vector's has a finite slope."""
@@ -69,11 +69,6 @@ class Arrays(Framework, Protocol):
 
     def repeat(self, count: int | Tensor, step: Callable[[Tensor, State], State], state: State) -> State:
         """`state = step(i, state)` for each `i` below `count`."""
-
-
-def passing(xp: Arrays, x: Tensor) -> Tensor:
-    """Zero, with a slope of 1 wherever `x` is finite: the way to write a slope that is no derivative."""
-    return xp.np.where(xp.np.isfinite(x), x - xp.stopped(x), 0)
 
 
 def elementwise(xp: Arrays, function: Callable[..., Tensor], dtype: str, *arrays: Tensor) -> Tensor:

@@ -182,6 +182,15 @@ def test_a_0_d_host_array_does_for_any_number(number):
     torch.testing.assert_close(calls(number), wanted, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["multiscale", "roi_align", "loss"])
+def test_autocast_to_another_type_leaves_a_formula_alone(name, monkeypatch):
+    monkeypatch.setattr("tricaffe.ops.host.LOOPS", {})
+    case = BY_NAME[name]
+    with torch.autocast("cpu", torch.bfloat16):
+        out = case.call(tc, *case.inputs(torch.float16))
+    assert torch.equal(out, case.call(tc, *case.inputs(torch.float16)))
+
+
 @every_case
 def test_a_result_may_be_edited_in_place(case, monkeypatch):
     def call(api, *inputs):

@@ -198,3 +198,16 @@ def test_the_one_hot_gradient_of_very_many_buckets(kernels):
     with tuning.overridden({"one_hot": {"bytes": 2**19}}):
         _, total = Torch(kernels).run(lambda api, x: api.bucket_one_hot(x, 2**17), [x], grad=grad)
     assert_close(total, torch.tensor([0.1 * (2 / 2**17 - 1)]), 3e-7)
+
+
+def test_an_edge_just_above_zero(front):
+    (out,) = front.run(lambda api, x: api.bucket_one_hot(x, [-1, 1e-50, 1]), [torch.tensor([0, 1e-30])], leaves=0)
+    assert out.tolist() == [[1, 0], [0, 1]]
+
+
+def test_the_margins_slope_at_values_that_are_not_finite(front):
+    labels, grad = torch.zeros(2).long(), torch.tensor([[NAN], [1.0]])
+    _, back = front.run(lambda api, *x: api.angular_margin(*x), [torch.tensor([[NAN], [0]]), labels], grad=grad)
+    assert back.isnan().tolist() == [[True], [False]]
+    _, back = front.run(lambda api, *x: api.cosin_add_m(*x), [torch.tensor([[INF], [-INF]]), labels], grad=grad > 0)
+    assert back.tolist() == [[0], [1]]

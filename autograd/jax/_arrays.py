@@ -71,7 +71,8 @@ class Formulas(Jax):
         return jnp.where(product == product, product, jnp.nan)
 
     def constant(self, make: Callable[..., Sequence[float]], key: tuple, dtype: str, beside: Tensor) -> jax.Array:
-        return jnp.asarray(numpy.array(make(*key), dtype))
+        values, tiny = numpy.array(make(*key), dtype), numpy.finfo(dtype).tiny
+        return jnp.asarray(numpy.where((values > 0) & (values < tiny), tiny, values))  # XLA would read those as 0
 
     def matmul(self, a: Tensor, b: Tensor) -> jax.Array:
         return jnp.matmul(a, b, precision=lax.Precision.HIGH if self.tf32 else lax.Precision.HIGHEST)

@@ -36,6 +36,12 @@ def _about_to_fill(x: Tensor) -> Tensor:
     return x
 
 
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """A formula chooses its own types."""
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else contextlib.nullcontext()
+
+
 class InOp(Torch):
     """Below autograd, on real tensors."""
 
@@ -54,10 +60,7 @@ class InOp(Torch):
         return _remembered(make, key, dtype).to(beside.device, non_blocking=True)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        kind = a.device.type
-        autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-        with torch.autocast(kind, enabled=False) if autocast else contextlib.nullcontext():
-            return a @ b
+        return a @ b
 
     def norms(self, x: Tensor) -> Tensor:
         return torch.linalg.vector_norm(x, dim=-1)

@@ -13,7 +13,7 @@ from tricaffe.ops.checks import value_checks_on
 from tricaffe.ops.launch import Machine, Plan, contiguous, float_parts, interpreting
 from tricaffe.ops.primitive import AnyOptions, Array, Output, Primitive
 
-from ._arrays import InOp
+from ._arrays import InOp, without_autocast
 from ._framework import DTYPES, XP, Inputs, describe, scalar_type
 
 
@@ -94,7 +94,8 @@ def _run_formula(
         x if x is None or x.device == device else torch.full((), x.item(), dtype=scalar_type(device), device=device)
         for x in inputs
     ]
-    results = primitive.formula(InOp(device.type == "cpu"), options, *placed)
+    with without_autocast(device):
+        results = primitive.formula(InOp(device.type == "cpu"), options, *placed)
     return [
         x.detach() if _is_laid_out(x, output, inputs) else _allocate(output, inputs, device).copy_(x)
         for x, output in zip(results, outputs, strict=True)

@@ -9,18 +9,19 @@ from torch import Tensor
 from tricaffe.ops.primitive import AnyOptions, Array, Primitive
 
 from . import _onnx
-from ._arrays import Traced
+from ._arrays import Traced, without_autocast
 from ._executor import common_device
 from ._framework import XP, Inputs
 
 
 def _run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
-    common_device(primitive, inputs)
+    device = common_device(primitive, inputs)
     outputs = primitive.outputs(options, *[x if x is None else Array(tuple(x.shape), XP.dtype(x)) for x in inputs])
-    if torch.onnx.is_in_onnx_export():
-        results = _onnx.run(primitive, inputs, options)
-    else:
-        results = primitive.formula(Traced(differentiated=True), options, *inputs)
+    with without_autocast(device):
+        if torch.onnx.is_in_onnx_export():
+            results = _onnx.run(primitive, inputs, options)
+        else:
+            results = primitive.formula(Traced(differentiated=True), options, *inputs)
     layouts = [torch.channels_last if x.channels_last else torch.contiguous_format for x in outputs]
     return [
         x.contiguous(memory_format=layout) if output.like is None else x

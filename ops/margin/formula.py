@@ -2,7 +2,7 @@
 
 import math
 
-from ..arrays import Arrays, elementwise, passing
+from ..arrays import Arrays, elementwise
 from ..primitive import Tensor, accumulator
 from .spec import Options, read_labels
 from .target import target
@@ -12,7 +12,8 @@ def turned(xp: Arrays, options: Options, cosine: Tensor, margin: Tensor) -> Tens
     """The labels' new cosines. The clamp passes the gradient, and a straight-through slope is 1."""
     extra = None
     if xp.differentiated and options.fallback != "caffe":
-        slope, cosine = passing(xp, cosine), xp.np.clip(xp.stopped(cosine), -1, 1)
+        slope = xp.np.where(xp.np.isinf(cosine), 0, cosine - xp.stopped(cosine))  # zero, and NaN stays NaN
+        cosine = xp.np.clip(xp.stopped(cosine), -1, 1)
         cosine, extra = (cosine, slope) if options.straight_through else (cosine + slope, None)
     value = target(xp.np, cosine, margin, *options).value
     return value if extra is None else value + extra

@@ -21,7 +21,8 @@ def target(np: Any, cosine: Tensor, margin: Tensor, fallback: str, straight_thro
     zero = np.zeros_like(cosine)
     c = cosine if fallback == "caffe" else np.where(abs(cosine) > 1, np.sign(cosine), cosine)
     interior = abs(c) < 1
-    safe_sine = np.sqrt(np.where(interior, (1 - c) * (1 + c), zero + 1))
+    inside = np.where(interior, c, zero)
+    safe_sine = np.sqrt((1 - inside) * (1 + inside))
     sine, cosecant = np.where(interior, safe_sine, zero), np.where(interior, 1 / safe_sine, zero)
     cos_m, sin_m = np.cos(margin), np.sin(margin)
     result = Target(

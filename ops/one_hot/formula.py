@@ -2,7 +2,7 @@
 
 import math
 
-from ..arrays import Arrays, passing
+from ..arrays import Arrays
 from ..primitive import Tensor, accumulator
 from .spec import Options, inner_edges
 
@@ -34,7 +34,8 @@ def bucket_one_hot(xp: Arrays, options: Options, x: Tensor, tangent: Tensor | No
         hot = _buckets(xp, options, x)[..., None] == xp.cast(xp.arange(options.bins, x), "int32")[(None,) * x.ndim]
         if tangent is None and not xp.differentiated:
             return xp.cast(hot, dtype)
-        along = passing(xp, x) if tangent is None else tangent
+        # Without a tangent, the surrogate rides on a zero that has the slope of x.
+        along = np.where(np.isfinite(x), x - xp.stopped(x), 0) if tangent is None else tangent
         share = xp.cast(along, accumulator(dtype))[..., None] / options.bins
         spread = xp.cast(np.where(hot, share, -share), dtype)
         return xp.cast(hot, dtype) + spread if tangent is None else spread
