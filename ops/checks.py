@@ -38,6 +38,10 @@ def is_integer(value: object) -> bool:
     return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
+def is_size(value: object) -> bool:
+    return is_integer(value) or type(value).__name__ == "SymInt"
+
+
 def number(value: Any) -> Any:
     """A NumPy scalar, or a 0-d array that is on the host and needs no gradient, as a Python number. Else `value`."""
     if type(value) in (float, int, bool) or getattr(value, "ndim", None) != 0:
@@ -67,6 +71,11 @@ def integer(name: str, value: Any) -> int:
     if not is_integer(value := number(value)):
         raise TypeError(f"{name} must be an integer, got {_kind(value)}")
     return int(value)
+
+
+def size(name: str, value: Any) -> int:
+    """An integer that may be symbolic, and stays so."""
+    return value if is_size(value) and not is_integer(value) else integer(name, value)
 
 
 def flag(name: str, value: object) -> bool:

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol
+from typing import Annotated, Any, NamedTuple, Protocol
 
 Tensor = Any
 """An array of whichever framework is calling."""
 AnyOptions = Any
 """An instance of a primitive's own NamedTuple of options."""
+Extent = Annotated[int, "symbolic"]
+"""An option that is a size, which may be symbolic in a trace."""
 MOST_PLANS = 1024
 FLOAT32_MAX = (2 - 2.0**-23) * 2.0**127
 
@@ -167,6 +169,10 @@ def stacked(xp: Framework, size: int, batched: Sequence[bool], *inputs: Tensor) 
 def folded(x: Tensor) -> Tensor:
     """Merge the first two axes."""
     return None if x is None else x.reshape((x.shape[0] * x.shape[1], *x.shape[2:]))
+
+
+def without_trailing_ones(x: Tensor, rank: int) -> Tensor:
+    return x.reshape(x.shape[:rank]) if x.ndim > rank and all(n == 1 for n in x.shape[rank:]) else x
 
 
 def total(*terms: Tensor) -> Tensor:

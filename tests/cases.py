@@ -57,6 +57,11 @@ def _pyramid(api, fine, coarse, boxes):
     return api.multiscale_roi_align([fine, coarse], boxes, 2, [0.5, 0.25], 0, canonical_scale=16, canonical_level=2)
 
 
+def _turned_pyramid(api, fine, coarse, boxes):
+    options = {"clockwise": True, "canonical_scale": 16, "canonical_level": 2}
+    return api.multiscale_roi_align_rotated([fine, coarse], boxes, 2, [0.5, 0.25], 1, **options)
+
+
 def _margins(api, cosine, margin, cos_margin, scale, labels):
     return api.angular_margin(cosine, labels, margin, cos_margin=cos_margin, scale=scale)
 
@@ -95,6 +100,7 @@ CASES = [
     ),
     _pooling("rotated", "roi_align_rotated", ROTATED, sampling_ratio=2),
     Case("multiscale", lambda: [uniform(2, 3, 10, 19), uniform(2, 3, 5, 10), BOXES], _pyramid, 2, 2, rows=(2,)),
+    Case("turned_pyramid", lambda: [uniform(2, 3, 6, 12), uniform(2, 3, 5, 10), ROTATED], _turned_pyramid, 2, 2, (2,)),
     Case(
         "loss",
         lambda: [uniform(5, 32), uniform(11, 32), LABELS],

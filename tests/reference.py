@@ -208,16 +208,14 @@ def roi_align(
 
 def multiscale_roi_align(
     features, boxes, output_size, scales, sampling_ratio=2, aligned=False, canonical_scale=224, canonical_level=4,
-    levels=None, **rest,
+    levels=None, pool=roi_align, **rest,
 ):  # fmt: skip
     crops, first = [], -math.log2(scales[0])
-    for row, (_, x1, y1, x2, y2) in enumerate(boxes.tolist()):
-        area = (x2 - x1) * (y2 - y1)
+    for row, (_, x1, y1, x2, y2, *angle) in enumerate(boxes.tolist()):
+        area = x2 * y2 if angle else (x2 - x1) * (y2 - y1)
         level = canonical_level + math.log2(math.sqrt(area) / canonical_scale) + 1e-6 if area > 0 else -99
         level = int(min(max(math.floor(level) - first, 0), len(scales) - 1) if levels is None else levels[row])
-        crop = roi_align(
-            features[level], boxes[row : row + 1], output_size, scales[level], sampling_ratio, aligned, **rest
-        )
+        crop = pool(features[level], boxes[row : row + 1], output_size, scales[level], sampling_ratio, aligned, **rest)
         crops.append(crop[0] * (area >= 0 or levels is not None or len(scales) == 1))
     return _stacked(crops, features[0], _pair(output_size)) + sum(x.sum() * 0 for x in features)
 
@@ -232,3 +230,9 @@ def roi_align_rotated(x, boxes, output_size, spatial_scale=1.0, sampling_ratio=0
         at_y, at_x = centre[1] + v * angle.cos() - u * angle.sin(), centre[0] + u * angle.cos() + v * angle.sin()
         crops.append(_reduced(_interpolated(x[int(box[0])], at_y.flatten(2), at_x.flatten(2), False), "mean", x))
     return _stacked(crops, x, bins)
+
+
+def multiscale_roi_align_rotated(features, boxes, output_size, scales, sampling_ratio=2, aligned=True, **rest):
+    return multiscale_roi_align(
+        features, boxes, output_size, scales, sampling_ratio, aligned, pool=roi_align_rotated, **rest
+    )

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import tricaffe.torch as tc
 from bench.runner import deterministic
+from tricaffe.ops.launch import interpreting
 
 from .cases import BOXES, BY_NAME, CASES, uniform
 from .frontends import Torch, assert_close, differentiate, expected, jax_on, to_jax, to_torch, upstream
@@ -337,3 +338,22 @@ def test_the_numpy_path_in_many_blocks(monkeypatch):
     monkeypatch.setattr(cpu, "SLAB", 2)
     for case in POOLING:
         Torch("cpu").check(case.call, case.inputs(), case.leaves)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("op", ["roi_align", "roi_align_rotated"])
+def test_a_mean_of_very_many_samples_keeps_its_digits(device, layout, op):
+    if interpreting():  # too slow for a million samples, so one is so large that a plain sum loses all the others
+        x = torch.ones(1, 2, 128, 1).index_fill(2, torch.tensor(0), 2**25)
+    else:
+        x = torch.full((1, 8, 1000, 1000), 0.7)
+    height, width = x.shape[2:]
+    box = [0, 0, width, height] if op == "roi_align" else [width / 2, height / 2, width, height, 0]
+    inputs = x.to(device, memory_format=layout), torch.tensor([[0.0, *box]], device=device)
+    assert_close(getattr(tc, op)(*inputs, 1, aligned=True), x.double().mean((2, 3), keepdim=True), 1e-6)
+
+
+def test_caffe_takes_its_rois_as_a_blob(front):
+    x = uniform(2, 3, 10, 19)
+    results = front.run(lambda api, *x: api.caffe_roi_align(*x, 2), [x, BOXES[..., None, None]])
+    assert_close(results[0], expected(lambda api, *x: api.caffe_roi_align(*x, 2), [x, BOXES])[0])

@@ -18,6 +18,7 @@ from .conftest import HAS_GPU
 from .frontends import assert_close, differentiate, expected
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
+SCRIPTED = {"scripted_roi_align", "scripted_multiscale_roi_align"}
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 smooth_cases = pytest.mark.parametrize("case", [case for case in CASES if case.forward_mode], ids=str)
 
@@ -244,7 +245,7 @@ def test_schemas_stay_compatible():
     released = [
         torch._C.parse_schema(line) for line in Path(__file__).with_name("schemas.txt").read_text().splitlines()
     ]
-    assert {schema.name.removeprefix("tricaffe::") for schema in released} == set(PRIMITIVES)
+    assert {schema.name.removeprefix("tricaffe::") for schema in released} == set(PRIMITIVES) | SCRIPTED
     for schema in released:
         current = getattr(torch.ops.tricaffe, schema.name.removeprefix("tricaffe::")).default._schema
         assert current.is_backward_compatible_with(schema), schema.name
@@ -280,3 +281,39 @@ def test_the_custom_op_keeps_tangents():
     with torch.autograd.forward_ad.dual_level(), torch.no_grad():
         out = torch.ops.tricaffe.power(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)), 3.0, 1.0, 0.0)
         assert_close(torch.autograd.forward_ad.unpack_dual(out).tangent, 3 * x**2)
+
+
+class _SizedByAShape(torch.nn.Module):
+    def forward(self, x, rois, like):
+        n = like.shape[0]
+        return (
+            tc.roi_align(x, rois, n, 0.5, 2),
+            tc.caffe_roi_align(x, rois, (n, 2)),
+            tc.tile(x, n),
+            tc.bucket_one_hot(x, n),
+        )
+
+
+@pytest.mark.parametrize("how", ["compile", "export"])
+def test_an_option_taken_from_a_shape_stays_symbolic(how):
+    model, (x, rois) = _SizedByAShape(), BY_NAME["roi_align"].inputs(device=DEVICE)
+    traced = torch.compile(model, backend="aot_eager", fullgraph=True, dynamic=True)
+    if how == "export":
+        shapes = None, None, {0: torch.export.Dim("n")}
+        traced = torch.export.export(model, (x, rois, torch.ones(7)), dynamic_shapes=shapes).module()
+    for n in (7, 4, 6):
+        with _may_compile(n == 7):
+            results = traced(x.requires_grad_(), rois, torch.ones(n))
+        wanted = model(x, rois, torch.ones(n))
+        torch.testing.assert_close(*((y, torch.autograd.grad([z.sum() for z in y], x)) for y in (results, wanted)))
+
+
+def test_a_list_of_boxes_marked_unbacked_compiles_once():
+    x, rois = BY_NAME["roi_align"].inputs(device=DEVICE)
+    compiled = torch.compile(tc.roi_align, backend="aot_eager", fullgraph=True)
+    for counts in ([2, 3], [0, 5], [4, 1], [1, 0]):
+        boxes = [torch.empty(len(part), 4).to(part).copy_(part) for part in rois[: sum(counts), 1:].split(counts)]
+        for part in boxes:
+            torch._dynamo.decorators.mark_unbacked(part, 0)
+        with _may_compile(counts == [2, 3]):
+            assert torch.equal(compiled(x, boxes, 2), tc.roi_align(x, boxes, 2))

@@ -80,5 +80,6 @@ CASES = [
     Case("caffe_roi_align", "maximum", ROI, [MAP, BOXES], POOL | {"multi_interpolate": True}, "NCHW"),
     Case("multiscale_roi_align", "", ROI, [[MAP, COARSE_MAP], BOXES], PYRAMID, "NHWC", tiles=True),
     Case("roi_align_rotated", "", ROI, [MAP, ROTATED], POOL | {"sampling_ratio": 2}, "NHWC", tiles=True),
+    Case("multiscale_roi_align_rotated", "", ROI, [[MAP, COARSE_MAP], ROTATED], PYRAMID, "NCHW"),
 ]
 # fmt: on

@@ -209,3 +209,24 @@ def roi_align_rotated(
     """mmcv's rotated RoIAlign. `boxes` is [K, 6]: batch index, centre x and y, width, height, angle in radians."""
     options = roi_spec.rotated_options(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
     return _pool([input], boxes, None, options, memory_format)
+
+
+@torch.fx.wrap
+def multiscale_roi_align_rotated(
+    features: Sequence[Tensor],
+    boxes: Boxes,
+    output_size: Size,
+    scales: Sequence[float],
+    sampling_ratio: int = 2,
+    aligned: bool = True,
+    clockwise: bool = False,
+    *,
+    canonical_scale: float = 224,
+    canonical_level: int = 4,
+    levels: Tensor | None = None,
+    memory_format: torch.memory_format = torch.contiguous_format,
+) -> Tensor:
+    """`roi_align_rotated` over a pyramid, in one launch. A box's area picks its map, unless `levels` does."""
+    options = roi_spec.rotated_options(output_size, 1.0, sampling_ratio, aligned, clockwise)
+    options = roi_spec.over_pyramid(options, scales, canonical_scale, canonical_level)
+    return _pool(roi_spec.map_list(features), boxes, levels, options, memory_format)

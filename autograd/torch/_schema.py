@@ -4,11 +4,12 @@ import typing
 from collections.abc import Sequence
 from typing import Any
 
-from tricaffe.ops.primitive import AnyOptions, Primitive
+from tricaffe.ops.primitive import AnyOptions, Extent, Primitive
 
 _TYPES = {
     bool: "bool",
     int: "int",
+    Extent: "SymInt",
     float: "float",
     str: "str",
     tuple[bool, ...]: "bool[]",
@@ -20,7 +21,7 @@ _TYPES = {
 def _option_arguments(options: type) -> list[str]:
     return [
         argument
-        for name, kind in typing.get_type_hints(options).items()
+        for name, kind in typing.get_type_hints(options, include_extras=True).items()
         for argument in ([f"{_TYPES[kind]} {name}"] if kind in _TYPES else _option_arguments(kind))
     ]
 

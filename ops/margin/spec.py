@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import checks
-from ..primitive import Array, Framework, Output, Tensor, accumulator
+from ..primitive import Array, Framework, Output, Tensor, accumulator, without_trailing_ones
 
 FALLBACKS = ("linear", "continuous", "easy", "clip", "none")
 
@@ -57,18 +57,14 @@ def _as_array(xp: Framework, name: str, value: Tensor, beside: Tensor, check: Ca
     return xp.parameter(value, beside)
 
 
-def _without_trailing_ones(x: Tensor, rank: int) -> Tensor:
-    return x.reshape(x.shape[:rank]) if x.ndim > rank and all(n == 1 for n in x.shape[rank:]) else x
-
-
 def _apply(xp: Framework, cosine: Tensor, labels: Tensor, values: Values, options: Options) -> Tensor:
-    (out,) = xp.call("angular_margin", (_without_trailing_ones(cosine, 2), labels, *values), options)
+    (out,) = xp.call("angular_margin", (without_trailing_ones(cosine, 2), labels, *values), options)
     return out if cosine.ndim == 2 else out.reshape(cosine.shape)
 
 
 def cosin_add_m(xp: Framework, cosine: Tensor, labels: Tensor, m: Tensor) -> Tensor:
     cosine = checks.array(xp, "cosine", cosine)
-    labels = _without_trailing_ones(checks.array(xp, "labels", labels), 1)
+    labels = without_trailing_ones(checks.array(xp, "labels", labels), 1)
     return _apply(xp, cosine, labels, parameters(xp, cosine, Values(m, 0.0, 1.0), "m"), Options("caffe", False))
 
 

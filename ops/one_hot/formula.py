@@ -1,6 +1,7 @@
 """The formula."""
 
 import math
+import operator
 
 from ..arrays import Arrays
 from ..primitive import Tensor, accumulator
@@ -18,7 +19,7 @@ def _halvings(options: Options) -> int:
 
 def _buckets(xp: Arrays, options: Options, x: Tensor) -> Tensor:
     """A binary search without branches: ONNX has no `searchsorted`, and a CPU mispredicts most of its steps."""
-    real = accumulator(xp.dtype(x))
+    real, options = accumulator(xp.dtype(x)), options._replace(bins=operator.index(options.bins))  # edges are constants
     edges, x = xp.constant(_lower_edges, (options, real), real, x), xp.cast(x, real)
     bucket = xp.cast(xp.np.zeros_like(x), "int32")
     for halving in reversed(range(_halvings(options))):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import checks
-from ..primitive import Array, Framework, Output, Tensor, to_float32
+from ..primitive import Array, Extent, Framework, Output, Tensor, to_float32
 
 MOST_BINS = 2**24
 MOST_EDGES = 4097  # explicit edges are compiled into the kernel
@@ -15,7 +15,7 @@ MOST_AXES = 32
 
 
 class Options(NamedTuple):
-    bins: int
+    bins: Extent
     min: float
     max: float
     edges: tuple[float, ...]  # empty for equal buckets
@@ -27,8 +27,8 @@ def options(bins: int | Sequence[float], least: float, most: float) -> Options:
         checks.within("the number of edges in bins", len(bins), 2, MOST_EDGES)
         edges = tuple([_edge(checks.number(edge)) for edge in bins])
         result = Options(len(edges) - 1, 0.0, 1.0, edges)
-    elif checks.is_integer(bins):
-        result = Options(checks.integer("bins", bins), checks.real("min", least), checks.real("max", most), ())
+    elif checks.is_size(bins):
+        result = Options(checks.size("bins", bins), checks.real("min", least), checks.real("max", most), ())
     else:
         raise TypeError(f"bins must be an integer or a host sequence of edges, got {type(bins).__name__}")
     _check(result)
@@ -42,8 +42,8 @@ def _edge(value: float) -> float:
 
 
 def _check(options: Options) -> None:
-    checks.within("bins", options.bins, 1, MOST_BINS)
-    if not 0 < (options.max - options.min) * options.bins < math.inf:
+    checks.extent("bins", options.bins, 1, MOST_BINS)
+    if not 0 < (options.max - options.min) * (options.bins if type(options.bins) is int else 1) < math.inf:
         raise ValueError(f"max must be above min, by a finite amount, got min={options.min} and max={options.max}")
     edges = options.edges
     if edges and len(edges) != options.bins + 1:

@@ -80,7 +80,8 @@ def choose_levels(xp: Arrays, options: Options, boxes: Tensor, levels: Tensor | 
         return np.where(good, levels, level), good, every
     if maps == 1:
         return level, every, every
-    area = (boxes[:, 3] - boxes[:, 1]) * (boxes[:, 4] - boxes[:, 2])
+    sides = boxes[:, 3:5] if options.geometry == "rotated" else boxes[:, 3:5] - boxes[:, 1:3]
+    area = sides[:, 0] * sides[:, 1]
     for least in least_areas(options)[1:]:
         level = level + xp.cast(area >= min(least, 1e38), "int64")
     return level, every, ~(area < 0)

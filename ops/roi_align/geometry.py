@@ -1,6 +1,6 @@
-"""Device functions: where a box's samples lie and what they weigh. sampling.py is the NumPy twin.
+"""Device functions: where a box's samples lie and what they weigh. The formula and the CPU's loops do the same.
 
-Kernels that use these are launched without fused multiply-add, so that every kernel, and the NumPy path, puts a sample
+Kernels that use these are launched without fused multiply-add, so that every kernel, and the CPU, puts a sample
 on the same side of each discontinuity (the map's edge, a sample count).
 """
 
@@ -25,6 +25,7 @@ class Mode(NamedTuple):
     aligned: bool
     clockwise: bool
     maximum: bool
+    long_sums: bool  # a bin's mean may have so many samples that its sum needs care
     taps: int  # per axis
     y_taps: tuple[tuple[float, ...], ...]
     x_taps: tuple[tuple[float, ...], ...]
@@ -182,8 +183,11 @@ def level_number(
         good = (given >= 0) & (given < len(table.least_areas))
         number = tl.where(good, given, 0).to(tl.int32)
     elif len(table.least_areas) > 1:
-        width = _column(boxes, table, row, 3, MODE) - _column(boxes, table, row, 1, MODE)
-        area = width * (_column(boxes, table, row, 4, MODE) - _column(boxes, table, row, 2, MODE))
+        if MODE.geometry == "rotated":
+            area = _column(boxes, table, row, 3, MODE) * _column(boxes, table, row, 4, MODE)
+        else:
+            width = _column(boxes, table, row, 3, MODE) - _column(boxes, table, row, 1, MODE)
+            area = width * (_column(boxes, table, row, 4, MODE) - _column(boxes, table, row, 2, MODE))
         for other in tl.static_range(1, len(table.least_areas)):
             number += (area >= exact(table.least_areas[other], MODE.real)).to(tl.int32)
         live = ~(area < 0)

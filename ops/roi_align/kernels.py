@@ -24,6 +24,8 @@ from .geometry import (
     tap,
 )
 
+TRIPS = tl.constexpr(16)
+
 
 @triton.jit
 def load_pooled(
@@ -77,6 +79,19 @@ def _or_nan(values: tl.tensor, good: tl.tensor, MODE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _banked(total: tl.tensor, recent: tl.tensor, trip: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Every few trips, move the `recent` sum into the `total`. What the total cannot hold stays behind.
+
+    One running float32 sum of a million samples would be 3% off. This one loses only the digits of a few samples.
+    """
+    if trip & (TRIPS - 1) == TRIPS - 1:
+        larger = total + recent
+        recent -= larger - total
+        total = larger
+    return total, recent
+
+
+@triton.jit
 def roi_gather_kernel(
     boxes: tl.tensor,
     levels: tl.tensor,
@@ -104,6 +119,7 @@ def roi_gather_kernel(
     planes = data + plane_offsets(level, box.image, channel, MODE)[:, None]
     result = tl.zeros((CHANNELS, BINS), MODE.total)
     winner = tl.zeros((CHANNELS, BINS), tl.int32)
+    total = result
     if given is not None:
         winner = load_pooled(given, given_strides, row, channel, bin_y, bin_x, mask, MODE)
     for visit_y in range(tl.where(live, box.y.visits, 0)):
@@ -119,13 +135,17 @@ def roi_gather_kernel(
                     weights = tl.broadcast_to((weight_y * weight_x)[None, :], (CHANNELS, BINS))
                     value = tl.fma(pixels.to(MODE.total), weights, value)
             number = visit_y * box.x.visits + visit_x
-            if not MODE.maximum:
+            if MODE.long_sums:
+                total, result = _banked(total, value, number)
+            elif not MODE.maximum:
                 result = value
             elif given is not None:
                 result = tl.where(winner == number, value, result)
             else:
                 wins = (number == 0) | (~(value <= result) & (result == result))  # the first NaN wins for good
                 result, winner = tl.where(wins, value, result), tl.where(wins, number, winner)
+    if MODE.long_sums:
+        result += total
     place = (
         channel[:, None] * out_strides.channel
         + (row * out_strides.box + widened(flat, MODE.wide) * out_strides.column)[None, :]
@@ -173,6 +193,7 @@ def roi_rows_kernel(
         channel = start + tl.arange(0, STEP)
         planes = data + plane_offsets(level, box.image, tl.minimum(channel, channels - 1), MODE)[:, None, None]
         sums = tl.zeros((STEP, ROWS, 32), MODE.total)
+        total = sums
         for visit_x in range(0, box.x.visits if MODE.ratio > 0 else tl.where(live, box.x.visits, 0), SAMPLES):
             visit = visit_x + lane // MODE.taps % SAMPLES
             x = sample_x(box, level, lane_bin, visit, MODE)
@@ -191,6 +212,10 @@ def roi_rows_kernel(
                     pixels = tl.load(lanes_last(planes, offset[None, :, :], True), mask=counts, other=0).to(MODE.total)
                     weights = tl.where(counts, (weight_y[:, None] * weight_x[None, :])[None, :, :], 0.0)
                     sums = tl.fma(pixels, tl.broadcast_to(weights, sums.shape), sums)
+                if MODE.long_sums:
+                    total, sums = _banked(total, sums, visit_x // SAMPLES * box.y.visits + visit_y)
+        if MODE.long_sums:
+            sums += total
         result = _or_nan(tl.sum(tl.reshape(sums, (STEP, ROWS, COLUMNS, LANES)), 3), good, MODE)
         mask = inside & (channel < channels)[:, None, None]
         tl.store(out + (channel[:, None, None] * out_strides.channel + place[None, :, :]), result, mask=mask)

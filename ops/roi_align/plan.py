@@ -45,6 +45,7 @@ def _scene(
         options.aligned,
         options.clockwise,
         maximum=options.reduction == "max",
+        long_sums=options.reduction == "mean" and not 0 < options.sampling_ratio <= 4,
         taps=4 if options.interpolation == "bicubic" else 2,
         y_taps=tap_polynomials(options, by_y1 + by_y2),
         x_taps=tap_polynomials(options, by_x1 + by_x2),

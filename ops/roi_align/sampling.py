@@ -93,7 +93,11 @@ def read_boxes(
         good &= (levels >= 0) & (levels < len(shapes))
         level = np.where(good, levels, 0).astype(np.int64)
     elif len(shapes) > 1:
-        area = (columns[2] - columns[0]) * (columns[3] - columns[1])
+        area = (
+            columns[2] * columns[3]
+            if options.geometry == "rotated"
+            else (columns[2] - columns[0]) * (columns[3] - columns[1])
+        )
         level, live = (area[:, None] >= np.array(least_areas(options)[1:], real)).sum(1), ~(area < 0)
     scale = np.array(options.scales, real)[level]
     height, width = np.array([shape[2:] for shape in shapes], real)[level].T

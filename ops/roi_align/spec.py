@@ -1,4 +1,4 @@
-"""Options, checks and output shapes. One pair of primitives serves all four RoI functions."""
+"""Options, checks and output shapes. One pair of primitives serves all the RoI functions."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import checks
-from ..primitive import Array, Framework, Output, Tensor, accumulator
+from ..primitive import Array, Extent, Framework, Output, Tensor, accumulator, without_trailing_ones
 
 MOST_BINS = 4096  # per axis
 MOST_RATIO = 256
@@ -18,8 +18,8 @@ NO_DERIVATIVE = (0, 0, 0, 0)
 
 
 class Options(NamedTuple):
-    height: int
-    width: int
+    height: Extent
+    width: Extent
     scales: tuple[float, ...]
     geometry: str = "box"  # or "caffe", or "rotated"
     sampling_ratio: int = 0  # 0: adaptive
@@ -46,10 +46,10 @@ class BackwardOptions(NamedTuple):
 
 def _bins(output_size: Size) -> tuple[int, int]:
     pair = checks.number(output_size)
-    pair = (pair, pair) if checks.is_integer(pair) else pair
+    pair = (pair, pair) if checks.is_size(pair) else pair
     if not isinstance(pair, (tuple, list, np.ndarray)) or len(pair) != 2:
         raise TypeError(f"output_size must be an integer or (height, width), got {output_size!r}")
-    return checks.integer("output_size", pair[0]), checks.integer("output_size", pair[1])
+    return checks.size("output_size", pair[0]), checks.size("output_size", pair[1])
 
 
 def caffe_options(
@@ -106,8 +106,8 @@ def over_pyramid(options: Options, scales: Sequence[float], canonical_scale: flo
 
 
 def _check_ranges(options: Options) -> None:
-    checks.within("output_size", options.height, 1, MOST_BINS)
-    checks.within("output_size", options.width, 1, MOST_BINS)
+    checks.extent("output_size", options.height, 1, MOST_BINS)
+    checks.extent("output_size", options.width, 1, MOST_BINS)
     checks.within("sampling_ratio", options.sampling_ratio, 0, MOST_RATIO)
     checks.within("pad_ratio", options.pad_ratio, -1e6, 1e6)
     checks.within("canonical_scale", options.canonical_scale, 1e-6, 1e9)
@@ -136,6 +136,8 @@ def pool(xp: Framework, features: Sequence[Tensor], boxes: Tensor, levels: Tenso
         images = features[0].shape[0] if features and features[0].ndim else 0
         boxes = _joined(xp, boxes, images, _columns(options) - 1)
     boxes = checks.array(xp, box_name(options), boxes)
+    if options.geometry == "caffe":  # a blob has four axes
+        boxes = without_trailing_ones(boxes, 2)
     if levels is not None:
         levels = checks.array(xp, "levels", levels)
     return xp.call("roi_align", (boxes, levels, None, *features), options)[0]

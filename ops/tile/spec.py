@@ -3,19 +3,19 @@
 from typing import NamedTuple
 
 from .. import checks
-from ..primitive import ITEM_SIZE, Array, Framework, Output, Tensor
+from ..primitive import ITEM_SIZE, Array, Extent, Framework, Output, Tensor
 
 MOST_TILES = 2**30
 
 
 class Options(NamedTuple):
-    tiles: int
+    tiles: Extent
     axis: int
 
 
 def options(tiles: int, axis: int) -> Options:
-    checks.within("tiles", checks.integer("tiles", tiles), 1, MOST_TILES)
-    return Options(int(tiles), checks.integer("axis", axis))
+    checks.extent("tiles", tiles := checks.size("tiles", tiles), 1, MOST_TILES)
+    return Options(tiles, checks.integer("axis", axis))
 
 
 def tile(xp: Framework, x: Tensor, tiles: int, axis: int) -> Tensor:
@@ -23,7 +23,7 @@ def tile(xp: Framework, x: Tensor, tiles: int, axis: int) -> Tensor:
 
 
 def _checked_axis(options: Options, x: Array) -> int:
-    checks.within("tiles", options.tiles, 1, MOST_TILES)
+    checks.extent("tiles", options.tiles, 1, MOST_TILES)
     return checks.axis(options.axis, len(x.shape))
 
 
