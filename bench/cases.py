@@ -139,7 +139,10 @@ def _single_map(
 ) -> Case:
     def make(device: str) -> list[Tensor]:
         image = shape[2] * stride, shape[3] * stride
-        return [_map(shape, dtype, nhwc, device), clustered_boxes(boxes, image, sides, objects).to(device)]
+        rois = clustered_boxes(boxes, image, sides, objects)
+        if shape[0] != 2:
+            rois[:, 0] = torch.arange(boxes) % shape[0]
+        return [_map(shape, dtype, nhwc, device), rois.to(device)]
 
     def torchvision(x: Tensor, rois: Tensor) -> Tensor:
         from torchvision.ops import roi_align
@@ -178,14 +181,47 @@ def _pyramid(channels: int, image: tuple[int, int], boxes: int, bins: int, dtype
     )
 
 
+def _turned(rois: Tensor) -> Tensor:
+    centre, sides = (rois[:, 1:3] + rois[:, 3:]) / 2, (rois[:, 3:] - rois[:, 1:3]) * 0.9
+    return torch.cat([rois[:, :1], centre, sides, torch.linspace(-3, 3, len(rois))[:, None]], 1)
+
+
+def _rotated_pyramid(channels: int, image: tuple[int, int], boxes: int, dtype: torch.dtype, nhwc: bool) -> Case:
+    def make(device: str) -> list[Tensor]:
+        maps = [_map((2, channels, int(image[0] * s), int(image[1] * s)), dtype, nhwc, device) for s in PYRAMID]
+        rim = min(image) // 4  # the peer needs every sample inside the map
+        rois = clustered_boxes(boxes, (image[0] - 2 * rim, image[1] - 2 * rim), (24, 2 * rim))
+        rois[:, 1:] += rim
+        return [*maps, _turned(rois).to(device)]
+
+    return Case(
+        "multiscale_roi_align_rotated",
+        f"FPN {boxes}x7x7 {'NHWC' if nhwc else 'NCHW'}",
+        dtype,
+        make,
+        lambda api, *x: api.multiscale_roi_align_rotated(x[:4], x[4], 7, PYRAMID, **_keywords(api, nhwc)),
+        peers={"grid_sample": lambda *x: formulas.rotated_pyramid(x[:4], x[4], 7, PYRAMID)},
+        passes=("forward", "both"),
+    )
+
+
+def _small_calls() -> list[Case]:
+    """Those that cannot pay for any set-up."""
+    pooling = functools.partial(_single_map, dtype=torch.float32, nhwc=False, in_jax=False)
+    return [
+        pooling("masks", (16, 1, 800, 1333), 128, bins=28, ratio=0, stride=1, sides=(32, 400)),
+        pooling("RGB", (2, 3, 800, 1333), 16, bins=112, stride=1, sides=(64, 400)),
+        pooling("RGB-adaptive", (1, 3, 800, 1333), 100, bins=14, ratio=0, stride=1, sides=(500, 700)),
+        pooling("few", (2, 256, 100, 168), 5),
+        pooling("one", (4, 64, 200, 336), 1),
+    ]
+
+
 def _other_geometries(name: str, shape: tuple[int, int, int, int], boxes: int, nhwc: bool) -> Iterator[Case]:
     def make(device: str, rotated: bool) -> list[Tensor]:
         rois = clustered_boxes(boxes, (4 * shape[2] - 64, 4 * shape[3] - 64), (56, 112))
         rois[:, 1:] += 32
-        if rotated:
-            centre, sides = (rois[:, 1:3] + rois[:, 3:]) / 2, (rois[:, 3:] - rois[:, 1:3]) * 0.9
-            rois = torch.cat([rois[:, :1], centre, sides, torch.linspace(-3, 3, boxes)[:, None]], 1)
-        return [_map(shape, torch.float32, nhwc, device), rois.to(device)]
+        return [_map(shape, torch.float32, nhwc, device), (_turned(rois) if rotated else rois).to(device)]
 
     for op in ("caffe_roi_align", "roi_align_rotated"):
         ratio = (2,) if op == "roi_align_rotated" else ()
@@ -231,6 +267,7 @@ def suite(name: str) -> list[Case]:
             _single_map("tiny", (2, 4, 32, 48), 6, f32, False),
             _pyramid(4, (128, 128), 6, 7, f32, True),
             *_other_geometries("tiny", (2, 4, 48, 48), 6, False),
+            _rotated_pyramid(4, (256, 256), 6, f32, False),
             _loss(8, 300, f32, 32),
         ]
     if name == "cpu":
@@ -244,6 +281,8 @@ def suite(name: str) -> list[Case]:
             _single_map("P3-adaptive", p3, 1024, f32, False, ratio=0),
             _pyramid(256, image, 1024, 7, f32, False),
             *_other_geometries("P3", p3, 1024, False),
+            _rotated_pyramid(256, image, 256, f32, False),
+            *_small_calls(),
             *(_loss(rows, classes, f32) for rows, classes in ((128, 85_742), (1024, 360_232))),
         ]
     cases = [
@@ -271,6 +310,7 @@ def suite(name: str) -> list[Case]:
         _single_map("P2", p2, 10240, f32, False),
         *(_single_map("P2-adaptive", p2, 1024, *kind, ratio=0) for kind in ((f32, False), (bf16, True))),
         *(case for nhwc in (False, True) for case in _other_geometries("P2", p2, 1024, nhwc)),
+        *(_rotated_pyramid(256, image, 1024, f32, nhwc) for nhwc in (False, True)),
         *(_loss(rows, 360_232, bf16, autocast=True) for rows in (128, 1024)),
         _loss(1024, 360_232, torch.float16),
         _loss(128, 85_742, bf16, subs=3),

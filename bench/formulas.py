@@ -117,6 +117,16 @@ def roi_align_rotated(x: Tensor, boxes: Tensor, bins: int, scale: float) -> Tens
     return functional.avg_pool2d(samples, 2)
 
 
+def rotated_pyramid(maps: Sequence[Tensor], boxes: Tensor, bins: int, scales: Sequence[float]) -> Tensor:
+    """A loop over the levels, as mmrotate has."""
+    level = (2 + ((boxes[:, 3] * boxes[:, 4]).sqrt() / 224).log2() + 1e-6).floor().clamp(0, len(maps) - 1)
+    out = maps[0].new_zeros(len(boxes), maps[0].shape[1], bins, bins) + sum(x[:, :, :0].sum() for x in maps)
+    for number, (x, scale) in enumerate(zip(maps, scales, strict=True)):
+        if (here := level == number).any():
+            out[here] = roi_align_rotated(x, boxes[here], bins, scale)
+    return out
+
+
 def torchvision_pyramid(maps: Sequence[Tensor], boxes: Sequence[Tensor], bins: int) -> Tensor:
     from torchvision.ops import MultiScaleRoIAlign
 

@@ -73,7 +73,7 @@ def environment(device: str) -> Head:
         named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
         hardware = f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores"
     versions = {"python": platform.python_version()}
-    for package in ("torch", "torchvision", "triton", "jax", "jax-triton", "numpy", "scipy"):
+    for package in ("torch", "torchvision", "triton", "jax", "jax-triton", "numpy", "numba"):
         try:
             versions[package] = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:

@@ -1,20 +1,21 @@
 """Run the primitives that have loops of their own for the CPU."""
 
 import ctypes
+import functools
 import mmap
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from types import ModuleType
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
-from . import threads
 from .primitive import AnyOptions
 
-LOOPS = {"roi_align": "tricaffe.ops.roi_align.cpu", "roi_align_backward": "tricaffe.ops.roi_align.cpu"}
-"""Where each one's function is. Those modules are slow to import, so that waits for the first call."""
+LOOPS = {"roi_align", "roi_align_backward"}
 HUGE = 2**22  # bytes, from which NumPy asks for huge pages
 MADV_HUGEPAGE = 14
 
@@ -27,16 +28,26 @@ def ask_for_huge_pages(address: int, size: int) -> None:
         ctypes.CDLL(None).madvise(start, length, MADV_HUGEPAGE)
 
 
+@functools.cache
+def _loops() -> ModuleType | None:
+    """Numba is slow to import, so that waits for the first call."""
+    try:
+        return import_module("tricaffe.ops.roi_align.cpu")
+    except (ImportError, OSError, RuntimeError) as error:
+        warnings.warn(f"tricaffe cannot load Numba, so RoIAlign on a CPU is much slower: {error}", stacklevel=1)
+        return None
+
+
+def has_loops(name: str) -> bool:
+    """If not, the primitive's formula runs."""
+    return name in LOOPS and _loops() is not None
+
+
 def run(
-    name: str,
-    options: AnyOptions,
-    outputs: Sequence[np.ndarray],
-    inputs: Sequence[np.ndarray | None],
-    cores: int,
+    name: str, options: AnyOptions, outputs: Sequence[np.ndarray], inputs: Sequence[np.ndarray | None], cores: int
 ) -> None:
     """Fill `outputs`, on up to `cores` threads."""
     for output in outputs:
-        ask_for_huge_pages(output.ctypes.data, output.nbytes)
-    threads.limit.set(cores)
-    with np.errstate(all="ignore"):
-        getattr(import_module(LOOPS[name]), name)(options, outputs, *inputs)
+        if output.nbytes >= HUGE:
+            ask_for_huge_pages(output.ctypes.data, output.nbytes)
+    getattr(_loops(), name)(options, cores, outputs, *inputs)

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import tricaffe.torch as tc
 from bench.runner import deterministic
+from tricaffe.ops import host
 from tricaffe.ops.launch import interpreting
 
 from .cases import BOXES, BY_NAME, CASES, uniform
@@ -331,15 +332,6 @@ def test_jax_takes_nhwc_without_a_transpose(device, repeatable, guarded):
         assert ("roi_tiles_kernel" in guarded) == repeatable
 
 
-def test_the_numpy_path_in_many_blocks(monkeypatch):
-    from tricaffe.ops.roi_align import cpu
-
-    monkeypatch.setattr(cpu, "BLOCK_ENTRIES", 64)
-    monkeypatch.setattr(cpu, "SLAB", 2)
-    for case in POOLING:
-        Torch("cpu").check(case.call, case.inputs(), case.leaves)
-
-
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize("op", ["roi_align", "roi_align_rotated"])
 def test_a_mean_of_very_many_samples_keeps_its_digits(device, layout, op):
@@ -350,7 +342,10 @@ def test_a_mean_of_very_many_samples_keeps_its_digits(device, layout, op):
     height, width = x.shape[2:]
     box = [0, 0, width, height] if op == "roi_align" else [width / 2, height / 2, width, height, 0]
     inputs = x.to(device, memory_format=layout), torch.tensor([[0.0, *box]], device=device)
-    assert_close(getattr(tc, op)(*inputs, 1, aligned=True), x.double().mean((2, 3), keepdim=True), 1e-6)
+    by_products = op == "roi_align" and not host.LOOPS  # that formula is as exact as the framework's matmul
+    assert_close(
+        getattr(tc, op)(*inputs, 1, aligned=True), x.double().mean((2, 3), True), 1e-5 if by_products else 1e-6
+    )
 
 
 def test_caffe_takes_its_rois_as_a_blob(front):

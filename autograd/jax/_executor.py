@@ -84,7 +84,7 @@ def path_of(primitive: Primitive, platform: str) -> str:
     """`platform` is a `jax.Device`'s, so CUDA and ROCm are both "gpu"."""
     if platform == "gpu" or (platform == "cpu" and interpreting()):
         return "kernels"
-    return "loops" if platform == "cpu" and primitive.name in host.LOOPS else "formula"
+    return "loops" if platform == "cpu" and host.has_loops(primitive.name) else "formula"
 
 
 def run_on_cpu(primitive: Primitive, *args: jax.Array, **params: Any) -> Any:

@@ -112,7 +112,7 @@ def _is_laid_out(x: Tensor, output: Output, inputs: Inputs) -> bool:
 def path_of(primitive: Primitive, device: torch.device) -> str:
     if _launches_kernels(device):
         return "kernels"
-    return "loops" if device.type == "cpu" and primitive.name in host.LOOPS else "formula"
+    return "loops" if device.type == "cpu" and host.has_loops(primitive.name) else "formula"
 
 
 def run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:

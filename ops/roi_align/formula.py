@@ -102,13 +102,17 @@ def _gathered(
     np, real = xp.np, accumulator(xp.dtype(table))
 
     def step(samples: _Samples, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        best, winner = state
+        best, winner = state  # or a sum, and the digits that it could not hold
         terms = [xp.cast(xp.take(table, rows), real) * weight for rows, weight in samples.taps]
         values = np.where(samples.count, sum(terms[1:], terms[0]), 0)
         if given is not None:
             values = np.where(samples.numbers == xp.cast(given, "int64")[:, :, :, None], values, 0)
         if given is not None or options.reduction == "mean":
-            return best + values.sum(3), winner
+            recent = winner + values.sum(3)
+            if xp.traced:
+                return recent, winner
+            total = best + recent
+            return total, np.where(np.isfinite(total), recent - (total - best), 0)
         values = np.where(samples.exist, values, -math.inf)
         nearest, first = np.argmax(values, 3), samples.numbers[:, :, :, 0]
         value = xp.pick(values, nearest, 3)
@@ -117,7 +121,7 @@ def _gathered(
         return np.where(wins, value, best), np.where(wins, xp.cast(nearest + first, "int32"), winner)
 
     shape = boxes.level.shape[0], options.height, options.width, table.shape[1]
-    winner = xp.zeros(shape if options.reduction == "max" else (), "int32", table)
+    winner = xp.zeros(shape, "int32" if options.reduction == "max" and given is None else real, table)
     return _visit(xp, options, shapes, boxes, block, real, step, (xp.zeros(shape, real, table), winner))
 
 

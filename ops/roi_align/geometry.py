@@ -77,7 +77,7 @@ class Table(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """As `sampling.Axis`."""
+    """As `array_geometry.Axis`."""
 
     start: tl.tensor
     step: tl.tensor

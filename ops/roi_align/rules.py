@@ -7,7 +7,8 @@ is the same pooling with differentiated weights. So these two primitives hold th
 from collections.abc import Sequence
 
 from ..primitive import Call, Framework, Primitive, Tensor, accumulator, folded, stacked, total
-from . import formula, sampling, spec
+from . import formula, spec
+from .verify import verify
 
 BOXES, LEVELS, WINNERS, DATA = range(4)
 
@@ -134,7 +135,7 @@ PRIMITIVES = (
         returns=("pooled", "winners"),
         kept_outputs=("winners",),
         drops_last=lambda options: not options.box_grad,
-        verify=sampling.verify,
+        verify=verify,
         verified=("boxes", "levels"),
     ),
     Primitive(

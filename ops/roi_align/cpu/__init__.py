@@ -1,0 +1,158 @@
+"""RoIAlign on a CPU, as loops that Numba compiles. This file hands them NumPy arrays, on several threads."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Sequence
+
+import ml_dtypes
+import numpy as np
+
+from ..sampling import caffe_limit, least_areas, tap_polynomials
+from ..spec import BackwardOptions, Options, nchw
+from . import slabs
+from .geometry import GEOMETRIES, LEVEL, MODE, axis_type
+from .memory import KINDS
+
+TAPS_PER_THREAD = 2**20  # starting a thread takes about as long as a tenth of these
+MOST_ADDENDS = 2**16  # that a pixel's gradient may have in float32: a box's samples, times the boxes
+_KINDS = {np.dtype(getattr(ml_dtypes, name, name)): kind for name, kind in KINDS.items()}
+_SUMS = {False: np.empty(0, "float32"), True: np.empty(0, "float64")}
+_BY_AREA = np.empty(0, "int64")
+
+
+def _sampled(options: Options) -> bool | None:
+    return True if options.reduction == "max" or options.geometry == "rotated" else None
+
+
+@functools.lru_cache(256)
+def _constants(options: Options, sides: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The mode, and a LEVEL for each map."""
+    mode, (by_x1, by_y1, by_x2, by_y2) = np.zeros(1, MODE), options.derivative
+    for name, value in {
+        "geometry": GEOMETRIES[options.geometry],
+        "ratio": options.sampling_ratio,
+        "aligned": options.aligned,
+        "clockwise": options.clockwise,
+        "maximum": options.reduction == "max",
+        "taps": 4 if options.interpolation == "bicubic" else 2,
+        "derivative": any(options.derivative),
+        "separable": _sampled(options) is None,
+        "pad_ratio": options.pad_ratio,
+        "bins": (options.height, options.width),
+        "by_low": (by_y1, by_x1),
+        "by_high": (by_y2, by_x2),
+    }.items():
+        mode[name] = value
+    for axis, order in enumerate((by_y1 + by_y2, by_x1 + by_x2)):
+        for tap, terms in enumerate(tap_polynomials(options, order)):
+            mode["polynomials"][0, axis, tap, -len(terms) :] = terms
+    levels = zip(options.scales, least_areas(options), sides, strict=True)
+    return mode, np.array(
+        [(scale, min(area, 1e38), [caffe_limit(n, scale) for n in side]) for scale, area, side in levels], LEVEL
+    )
+
+
+def _described(options: Options, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    fields = [
+        (x.ctypes.data, _KINDS[x.dtype], x.itemsize, *nchw(options, x.shape), *nchw(options, x.strides)) for x in arrays
+    ]
+    return np.array(fields, "int64").ravel().view(slabs.ARRAY)
+
+
+def _survey(
+    options: Options, maps: Sequence[np.ndarray], boxes: np.ndarray, levels: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, slabs.Scene]:
+    """The mode, the maps, the boxes' axes and the scene, as the loops take them."""
+    mode, pyramid = _constants(options, tuple([nchw(options, x.shape)[2:] for x in maps]))
+    real = "float64" if maps[0].itemsize == 8 or boxes.dtype == np.float64 else "float32"
+    described, axes = _described(options, maps), np.empty((len(boxes), 2), axis_type(real))
+    levels = _BY_AREA if levels is None else levels.astype("int64")
+    scene = slabs.survey(mode, pyramid, described, np.array(boxes, real, order="C"), levels, axes)
+    return mode, described, axes, slabs.Scene(*scene)
+
+
+def _on_threads(loop: Callable[[int, int], None], taps: float, cores: int) -> None:
+    """No thread outlives the call, so forking is safe."""
+    count, errors = max(min(cores, int(taps // TAPS_PER_THREAD)), 1), []
+
+    def run(number: int) -> None:
+        try:
+            loop(number, count)
+        except Exception as error:
+            errors.append(error)
+
+    threads = []
+    try:
+        for number in range(1, count):
+            try:
+                (thread := threading.Thread(target=run, args=(number,))).start()
+                threads.append(thread)
+            except RuntimeError:  # Python is shutting down
+                run(number)
+        run(0)
+    finally:  # they write to bare addresses, which must outlive them
+        for thread in threads:
+            thread.join()
+    if errors:
+        raise errors[0]
+
+
+def _winners(winners: np.ndarray) -> np.ndarray:
+    return winners if winners.dtype in _KINDS else winners.astype("int32")
+
+
+def roi_align(
+    options: Options,
+    cores: int,
+    outputs: Sequence[np.ndarray],
+    boxes: np.ndarray,
+    levels: np.ndarray | None,
+    given: np.ndarray | None,
+    *maps: np.ndarray,
+) -> None:
+    mode, described, axes, scene = _survey(options, maps, boxes, levels)
+    winners = outputs[-1] if given is None else _winners(given)
+    arguments = mode, described, _described(options, [outputs[0], winners]), given is not None, axes
+    loop = functools.partial(
+        slabs.forward,
+        *arguments,
+        scene.boxes,
+        scene.order,
+        scene.groups,
+        _SUMS[maps[0].itemsize == 8],
+        _sampled(options),
+    )
+    _on_threads(loop, scene.taps * nchw(options, maps[0].shape)[1], cores)
+
+
+def roi_align_backward(
+    backward: BackwardOptions,
+    cores: int,
+    outputs: Sequence[np.ndarray],
+    boxes: np.ndarray,
+    levels: np.ndarray | None,
+    winners: np.ndarray | None,
+    grad: np.ndarray,
+) -> None:
+    options = backward.forward
+    mode, described, axes, scene = _survey(options, outputs, boxes, levels)
+    winners = grad if winners is None else _winners(winners)
+    addends = len(boxes) * (
+        options.sampling_ratio**2 if options.geometry == "rotated" and options.sampling_ratio > 4 else 1
+    )
+    sums = _SUMS[backward.dtype == "float64" or addends >= MOST_ADDENDS]
+    loop = functools.partial(
+        slabs.backward,
+        mode,
+        described,
+        _described(options, [grad, winners]),
+        axes,
+        scene.order,
+        scene.groups,
+        sums,
+        _sampled(options),
+    )
+    _on_threads(
+        loop, scene.taps * backward.sizes[3 if options.nhwc else 1] + math.fsum(x.size for x in outputs) / 4, cores
+    )

@@ -1,0 +1,212 @@
+"""Where a box's samples lie and what they weigh, for the loops: the kernels' steps, in the kernels' types."""
+
+import functools
+import math
+
+import numpy as np
+
+from ..sampling import SPARE_SAMPLES
+from .memory import as_type_of, compiled, greater, inlined, lesser
+
+UPRIGHT, CAFFE, ROTATED = range(3)
+GEOMETRIES = {"box": UPRIGHT, "caffe": CAFFE, "rotated": ROTATED}
+Y, X = np.arange(2)  # Numba would compile a function for each Python integer that it is given
+Record = np.record
+
+MODE = np.dtype(
+    [
+        *((name, "i8") for name in ("geometry", "ratio", "aligned", "clockwise", "maximum", "taps", "derivative")),
+        ("separable", "i8"),  # a mean over an upright box: a bin's weights are an outer product
+        ("pad_ratio", "f8"),
+        *((name, "i8", 2) for name in ("bins", "by_low", "by_high")),  # per axis, as in `Options.derivative`
+        ("polynomials", "f8", (2, 4, 4)),  # per axis and tap
+    ]
+)
+LEVEL = np.dtype([("scale", "f8"), ("least_area", "f8"), ("limit", "f8", 2)])
+BOX = np.dtype([("good", "i8"), ("live", "i8"), ("image", "i8"), ("level", "i8")])
+
+
+@functools.cache
+def axis_type(real: str) -> np.dtype:
+    """Bins of width `step` from `start`, each with `samples` samples, of which `visits` are visited.
+
+    They touch no pixel outside `first` to `last`. For a rotated box, `turn` is the cosine in Y and the sine in X.
+    """
+    reals = "start", "step", "samples", "near", "stretch", "scale", "centre", "turn"
+    return np.dtype([*((name, "i8") for name in ("visits", "size", "first", "last")), *((x, real) for x in reals)])
+
+
+@compiled
+def _read_axis(
+    mode: Record, axis: Record, along: np.int64, low: float, high: float, limit: float, extent: float
+) -> bool:
+    """Fills in the samples, and says whether they are finite. For a rotated box, `high` is the side's length."""
+    scale, one = axis.scale, as_type_of(low, 1)
+    pad_ratio, offset = as_type_of(low, mode.pad_ratio), as_type_of(low, 0.5 * mode.aligned)
+    axis.stretch = 0
+    if mode.geometry == CAFFE:
+        pad = (high - low + one) * pad_ratio
+        start = greater((low - pad) * scale, one - one)
+        size = greater(lesser((high + pad) * scale, as_type_of(low, limit)) - start + one, one)
+    elif mode.geometry == ROTATED:
+        size = high * scale if mode.aligned else greater(high * scale, one)
+        start = as_type_of(low, -0.5) * size
+    else:
+        pad = (high - low) * pad_ratio if pad_ratio else pad_ratio
+        start = (low - pad) * scale - offset
+        size = (high + pad) * scale - offset - start
+        if mode.aligned or not size < 1:
+            axis.stretch = (1 + 2 * pad_ratio) * scale
+        else:
+            size = one
+    axis.start, axis.step = start, size / as_type_of(low, mode.bins[along])
+    if not (math.isfinite(start) and math.isfinite(size) and math.isfinite(axis.near)):
+        return False
+    axis.samples = mode.ratio if mode.ratio else np.ceil(axis.step) * (axis.step > 0)
+    axis.visits = mode.ratio if mode.ratio else int(lesser(axis.samples, extent + SPARE_SAMPLES))
+    return True
+
+
+@compiled
+def _set_reach(axis: Record, middle: float, half: float) -> None:
+    slack = 3 + 1e-6 * (abs(middle) + abs(half))  # for the taps, and for rounding
+    axis.first = int(lesser(greater(middle - abs(half) - slack, 0), axis.size - 1))
+    axis.last = int(lesser(greater(middle + abs(half) + slack, 0), axis.size - 1))
+
+
+@compiled
+def read_boxes(
+    mode: Record, pyramid: np.ndarray, maps: np.ndarray, rows: np.ndarray, levels: np.ndarray, axes: np.ndarray
+) -> np.ndarray:
+    """Fills `axes` [K, 2], and returns a BOX for each row. `levels` is empty where the areas decide."""
+    boxes = np.zeros(len(rows), BOX)
+    for k in range(len(rows)):
+        box, y, x = boxes[k], axes[k, Y], axes[k, X]
+        x1, y1, x2, y2 = rows[k, 1], rows[k, 2], rows[k, 3], rows[k, 4]
+        good, live = -1 < rows[k, 0] < maps[0].images, True
+        for column in range(rows.shape[1]):
+            good &= math.isfinite(rows[k, column])
+        if len(levels):
+            good &= 0 <= levels[k] < len(pyramid)
+            box.level = levels[k] if good else 0
+        elif len(pyramid) > 1:
+            area = x2 * y2 if mode.geometry == ROTATED else (x2 - x1) * (y2 - y1)
+            live = not area < 0
+            for level in range(1, len(pyramid)):
+                box.level += area >= as_type_of(area, pyramid[level].least_area)
+        if not good:
+            continue
+        y.size, x.size = maps[box.level].height, maps[box.level].width
+        y.scale = x.scale = pyramid[box.level].scale
+        y.near = x.near = -1
+        half, tall, broad = as_type_of(x1, 0.5), as_type_of(x1, y.size), as_type_of(x1, x.size)
+        if mode.geometry == ROTATED:
+            y.turn, x.turn = np.cos(rows[k, 5]), np.sin(-rows[k, 5] if mode.clockwise else rows[k, 5])
+            offset = as_type_of(x1, 0.5 * mode.aligned)
+            y.centre, x.centre = y1 * y.scale - offset, x1 * x.scale - offset
+            to_y, to_x = half * tall - y.centre, half * broad - x.centre
+            tall = broad = tall + broad + as_type_of(x1, 4)
+            y.near, x.near = to_x * x.turn + to_y * y.turn - half * tall, to_x * y.turn - to_y * x.turn - half * tall
+        limit = pyramid[box.level].limit
+        if not (_read_axis(mode, y, Y, y1, y2, limit[Y], tall) and _read_axis(mode, x, X, x1, x2, limit[X], broad)):
+            continue
+        box.good, box.live, box.image = True, live and y.visits > 0 and x.visits > 0, int(rows[k, 0])
+        down, across = 0.5 * y.step * mode.bins[Y], 0.5 * x.step * mode.bins[X]
+        if mode.geometry == ROTATED:
+            _set_reach(y, y.centre, abs(down * y.turn) + abs(across * x.turn))
+            _set_reach(x, x.centre, abs(down * x.turn) + abs(across * y.turn))
+        else:
+            _set_reach(y, y.start + down, down)
+            _set_reach(x, x.start + across, across)
+    return boxes
+
+
+@inlined
+def _position(mode: Record, axis: Record, bin_index: int, visit: int) -> tuple[float, float]:
+    """The position of a bin's `visit`-th visited sample, and how many bins along the box it lies."""
+    number, sample = as_type_of(axis.start, bin_index), as_type_of(axis.start, visit + 0.5)
+    bin_start = axis.start + number * axis.step
+    if axis.samples > axis.visits:  # of a bin far larger than the map, only a window of samples is visited
+        first = np.floor((axis.near - bin_start) * (axis.samples / axis.step)) - 2
+        sample += as_type_of(sample, lesser(greater(first, 0), axis.samples - axis.visits))
+    along = number + sample / axis.samples
+    if mode.geometry == CAFFE:
+        return axis.start + along * axis.step, along
+    return bin_start + sample * axis.step / axis.samples, along
+
+
+@inlined
+def _on_map(mode: Record, axis: Record, which: np.int64, at: float, along: float) -> tuple[float, float]:
+    """A position clamped to the map, and the factor on its taps, which is 0 outside."""
+    last, by_low, by_high = axis.size - 1, mode.by_low[which], mode.by_high[which]
+    if by_low + by_high:
+        counts = 0 <= at <= last
+    elif mode.geometry == CAFFE:
+        counts = at < last or (mode.taps == 4 and at == at)
+    else:
+        counts = -1 <= at <= axis.size
+    if not counts:
+        return 0.0, 0.0
+    gain = 1.0 if mode.maximum else 1.0 / axis.samples
+    if by_low + by_high:
+        with_high = along / mode.bins[which] * axis.stretch - mode.pad_ratio * axis.scale
+        for _ in range(by_low):
+            gain *= axis.scale - with_high
+        for _ in range(by_high):
+            gain *= with_high
+    return lesser(greater(np.float64(at), 0.0), last), gain
+
+
+@inlined
+def sample(
+    mode: Record, y: Record, x: Record, bin_y: int, bin_x: int, visit_y: int, visit_x: int
+) -> tuple[tuple[float, float], tuple[float, float]]:
+    """Both axes of a sample, for `tap`."""
+    (at_y, along_y), (at_x, along_x) = _position(mode, y, bin_y, visit_y), _position(mode, x, bin_x, visit_x)
+    if mode.geometry == ROTATED:
+        at_y, at_x = at_y * y.turn - at_x * x.turn + y.centre, at_y * x.turn + at_x * y.turn + x.centre
+    return _on_map(mode, y, Y, at_y, along_y), _on_map(mode, x, X, at_x, along_x)
+
+
+@inlined
+def tap(mode: Record, axis: Record, which: np.int64, placed: tuple[float, float], number: int) -> tuple[int, float]:
+    """One of the pixels around a sample, and its weight."""
+    (at, gain), terms = placed, mode.polynomials
+    fraction, weight = at - int(at), 0.0
+    for term in range(4 - mode.taps, 4):
+        weight = weight * fraction + terms[which, number, term]
+    return lesser(greater(int(at) + number + 1 - mode.taps // 2, axis.first), axis.last), weight * gain
+
+
+ENTRY = np.dtype([("offset", "i8"), ("weight", "f8")])
+
+
+@compiled
+def list_entries(
+    mode: Record, axis: Record, which: np.int64, stride: int, entries: np.ndarray, ends: np.ndarray
+) -> np.ndarray:
+    """For a separable mode: what each bin takes from each pixel along one axis, a pixel's samples added up.
+
+    Bin `i` gets the entries from `ends[i]` to `ends[i + 1]`. Returns `entries`, or a larger array in its place.
+    """
+    count = 0
+    for bin_index in range(mode.bins[which]):
+        begin = count
+        for step in range(axis.visits):
+            at, along = _position(mode, axis, bin_index, step if axis.step >= 0 else axis.visits - 1 - step)
+            placed = _on_map(mode, axis, which, at, along)
+            if count + mode.taps > len(entries):
+                entries, full = np.empty(2 * len(entries), ENTRY), entries
+                for i in range(count):
+                    entries[i] = full[i]
+            for number in range(mode.taps if placed[1] else 0):
+                pixel, weight = tap(mode, axis, which, placed, number)
+                place = count - 1  # pixels come in rising order, so one that came before is among the last
+                while place >= greater(count - mode.taps, begin) and entries[place].offset != pixel * stride:
+                    place -= 1
+                if place < greater(count - mode.taps, begin):
+                    place, count = count, count + 1
+                    entries[place].offset, entries[place].weight = pixel * stride, 0.0
+                entries[place].weight += weight
+        ends[bin_index + 1] = count
+    return entries

@@ -1,0 +1,223 @@
+"""Loads, stores and multiply-adds on bare addresses, for the loops.
+
+A *value* is one channel as a float64, or LANES neighbouring channels as an LLVM vector. The loops are written once for
+both. A *kind* names an element type at run time, so that one compiled loop serves all four.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+LANES = 32
+SQUARE = 8
+FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT8, INT32 = range(6)
+KINDS = {"float32": FLOAT32, "float64": FLOAT64, "float16": FLOAT16, "bfloat16": BFLOAT16, "int8": INT8, "int32": INT32}
+
+# Python never calls these, and their wrappers would take longer to compile than they do.
+_INNER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+compiled, inlined = numba.njit(**_INNER), numba.njit(**_INNER, forceinline=True)
+Intrinsic = tuple[Any, Callable[..., Any]]  # Numba's signature, and what emits the code
+
+
+class _Vector(types.Type):
+    def __init__(self, element: types.Float) -> None:
+        self.element = element
+        super().__init__(f"Vector({element})")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: _Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.element).get_value_type(), LANES))
+
+
+@intrinsic
+def as_type_of(_: Any, model: Any, value: Any) -> Intrinsic:
+    """Numba would widen float32 arithmetic that meets a literal."""
+    return model(model, value), lambda context, builder, _, args: context.cast(builder, args[1], value, model)
+
+
+def _chooser(comparison: str) -> Any:
+    """Numba compiles its own `min` and `max` anew for each pair of types, which would take seconds in all."""
+
+    def choose(typing: Any, a: Any, b: Any) -> Intrinsic:
+        def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+            compare = builder.fcmp_ordered if isinstance(common, types.Float) else builder.icmp_signed
+            return builder.select(compare(comparison, args[1], args[0]), args[1], args[0])
+
+        common = typing.unify_types(types.unliteral(a), types.unliteral(b))
+        return common(common, common), emit
+
+    return intrinsic(choose)
+
+
+lesser, greater = _chooser("<"), _chooser(">")
+
+
+@intrinsic
+def zero_vector(_: Any, array: Any) -> Intrinsic:
+    """Of the array's element type."""
+    vector = _Vector(array.dtype)
+    return vector(array), lambda context, *_: ir.Constant(context.get_value_type(vector), None)
+
+
+@intrinsic
+def lanes(_: Any, value: Any) -> Intrinsic:
+    count = LANES if isinstance(value, _Vector) else 1
+    return types.int64(value), lambda context, *_: context.get_constant(types.int64, count)
+
+
+@intrinsic
+def _peek(_: Any, address: Any, model: Any) -> Intrinsic:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+
+    return model(types.int64, model), emit
+
+
+@intrinsic
+def _poke(_: Any, address: Any, value: Any) -> Intrinsic:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+
+    return types.none(types.int64, value), emit
+
+
+@intrinsic
+def _from_half(_: Any, bits: Any) -> Intrinsic:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.fpext(builder.bitcast(args[0], ir.HalfType()), ir.FloatType())
+
+    return types.float32(types.uint16), emit
+
+
+@intrinsic
+def _to_half(_: Any, value: Any) -> Intrinsic:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
+
+    return types.uint16(types.float32), emit
+
+
+@intrinsic
+def add_product(_: Any, total: Any, value: Any, weight: Any) -> Intrinsic:
+    """total + value · weight."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        factor = args[2]
+        if isinstance(total, _Vector):
+            first, index = context.cast(builder, factor, types.float64, total.element), ir.IntType(32)
+            factor = builder.insert_element(ir.Constant(args[0].type, None), first, index(0))
+            factor = builder.shuffle_vector(factor, factor, ir.Constant(ir.VectorType(index, LANES), None))
+        return builder.fadd(args[0], builder.fmul(args[1], factor, flags=["contract"]), flags=["contract"])
+
+    return total(total, total, types.float64), emit
+
+
+@intrinsic
+def transpose_square(_: Any, to: Any, to_step: Any, source: Any, step: Any) -> Intrinsic:
+    """SQUARE rows of as many float32 values. Each round interleaves the upper rows with the lower ones."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        def row(start: Any, stride: Any, number: int) -> Any:
+            address = builder.add(start, builder.mul(stride, stride.type(number)))
+            return builder.inttoptr(address, ir.VectorType(ir.FloatType(), SQUARE).as_pointer())
+
+        half, rows = SQUARE // 2, [builder.load(row(args[2], args[3], i), align=1) for i in range(SQUARE)]
+        orders = [[first + i // 2 + i % 2 * SQUARE for i in range(SQUARE)] for first in (0, half)]
+        masks = [ir.Constant(ir.VectorType(ir.IntType(32), SQUARE), order) for order in orders]
+        for _ in range(half.bit_length()):
+            rows = [builder.shuffle_vector(rows[i], rows[i + half], mask) for i in range(half) for mask in masks]
+        for i, values in enumerate(rows):
+            builder.store(values, row(args[0], args[1], i), align=1)
+
+    return types.none(*[types.int64] * 4), emit
+
+
+@intrinsic
+def clear(_: Any, address: Any, size: Any) -> Intrinsic:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], cgutils.voidptr_t), args[1], 0)
+
+    return types.none(types.int64, types.int64), emit
+
+
+@intrinsic
+def _copy_bytes(_: Any, to: Any, source: Any, size: Any) -> Intrinsic:
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        cgutils.raw_memcpy(builder, *(builder.inttoptr(x, cgutils.voidptr_t) for x in args[:2]), args[2], 1)
+
+    return types.none(*[types.int64] * 3), emit
+
+
+@inlined
+def load(address: int, kind: int) -> float:
+    if kind == FLOAT32:
+        return np.float64(_peek(address, np.float32(0)))
+    if kind == FLOAT64:
+        return _peek(address, 0.0)
+    bits = _peek(address, np.uint16(0))
+    return np.float64(_from_half(bits) if kind == FLOAT16 else np.uint32(bits << 16).view(np.float32))
+
+
+@inlined
+def store(address: int, kind: int, value: float) -> None:
+    if kind == FLOAT32:
+        _poke(address, np.float32(value))
+    elif kind == FLOAT64:
+        _poke(address, np.float64(value))
+    elif kind == FLOAT16:
+        _poke(address, _to_half(np.float32(value)))
+    else:  # to the nearest, and on a tie to the even one
+        bits = np.float32(value).view(np.uint32)
+        _poke(address, np.uint16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FC0))
+
+
+@inlined
+def load_number(address: int, kind: int) -> np.int32:
+    return np.int32(_peek(address, np.int8(0))) if kind == INT8 else _peek(address, np.int32(0))
+
+
+@inlined
+def store_number(address: int, kind: int, number: int) -> None:
+    if kind == INT8:
+        _poke(address, np.int8(number))
+    else:
+        _poke(address, np.int32(number))
+
+
+def read(address: int, kind: int, model: Any) -> Any:
+    """A value like `model`. A vector is only ever read from memory of its own type."""
+
+
+@numba.extending.overload(read, jit_options={"forceinline": True})
+def _read(address, kind, model):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    if isinstance(model, _Vector):
+        return lambda address, kind, model: _peek(address, model)
+    return lambda address, kind, model: load(address, kind)
+
+
+def write(address: int, kind: int, value: Any) -> None:
+    """The inverse of `read`."""
+
+
+@numba.extending.overload(write, jit_options={"forceinline": True})
+def _write(address, kind, value):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    if isinstance(value, _Vector):
+        return lambda address, kind, value: _poke(address, value)
+    return lambda address, kind, value: store(address, kind, value)
+
+
+@inlined
+def copy(to: int, to_step: int, to_kind: int, source: int, step: int, kind: int, count: int) -> None:
+    if to_kind == kind == FLOAT32 and to_step == step == 4:
+        _copy_bytes(to, source, 4 * count)
+    else:
+        for i in range(count):
+            store(to + i * to_step, to_kind, load(source + i * step, kind))
