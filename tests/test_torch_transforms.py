@@ -18,7 +18,7 @@ from .conftest import HAS_GPU
 from .frontends import assert_close, differentiate, expected
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
-SCRIPTED = {"scripted_roi_align", "scripted_multiscale_roi_align"}
+SCRIPTED = {"scripted_roi_align", "scripted_multiscale_roi_align", "scripted_read_scales"}
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 smooth_cases = pytest.mark.parametrize("case", [case for case in CASES if case.forward_mode], ids=str)
 

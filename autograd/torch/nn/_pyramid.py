@@ -11,24 +11,35 @@ from .._framework import XP
 from .._functions import Boxes, multiscale_roi_align
 
 
-def pool_named_maps(
+def pool_named_maps(x: Mapping[str, Tensor], boxes: Boxes, featmap_names: Sequence[str], **options: Any) -> Tensor:
+    return multiscale_roi_align(in_one_type(list(_named(x, featmap_names).values())), boxes, **options)
+
+
+def read_scales(
     x: Mapping[str, Tensor],
-    boxes: Boxes,
     image_shapes: Sequence[Sequence[int]],
     featmap_names: Sequence[str],
-    scales: Sequence[float] | None,
-    **options: Any,
-) -> Tensor:
+    known: Mapping[str, float],
+) -> list[float]:
+    """If every map's scale is `known`, this looks at no size."""
+    maps = _named(x, featmap_names)
+    if all(name in known for name in maps):
+        return [known[name] for name in maps]
+    return _scales(list(maps.values()), image_shapes)
+
+
+def in_one_type(maps: Sequence[Tensor]) -> list[Tensor]:
+    """Autocast may leave the levels in different types. Other libraries' poolers return the first's."""
+    return [x if x.dtype == maps[0].dtype else x.to(maps[0].dtype) for x in maps]
+
+
+def _named(x: Mapping[str, Tensor], featmap_names: Sequence[str]) -> dict[str, Tensor]:
     if not isinstance(x, Mapping):
         raise TypeError(f"x must be a dict from names to maps, got {type(x).__name__}")
-    maps = [checks.array(XP, "each map in x", value) for name, value in x.items() if name in featmap_names]
+    maps = {name: checks.array(XP, "each map in x", value) for name, value in x.items() if name in featmap_names}
     if not maps:
         raise ValueError(f"x must hold a map named in featmap_names, {featmap_names}, got {list(x)}")
-    dtype = maps[0].dtype  # autocast may leave the levels in different types; torchvision returns the first's
-    maps = [value if value.dtype == dtype else value.to(dtype) for value in maps]
-    return multiscale_roi_align(
-        maps, boxes, scales=_scales(maps, image_shapes) if scales is None else scales, **options
-    )
+    return maps
 
 
 def _is_size(shape: Any) -> bool:

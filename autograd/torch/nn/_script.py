@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._functions import checked_memory_format, roi_align
 from ._base import Layer
-from ._pyramid import pool_named_maps
+from ._pyramid import pool_named_maps, read_scales
 
 if TYPE_CHECKING:
     Boxes = Tensor | Sequence[Tensor]
@@ -58,11 +58,13 @@ def _roi_align(input: Tensor, boxes: list[Tensor], listed: bool, **options: Any)
     return roi_align(input, boxes if listed else boxes[0], **options)
 
 
-def _multiscale(
-    names: list[str], maps: list[Tensor], boxes: list[Tensor], listed: bool, sides: list[int], **options: Any
-) -> Tensor:
+def _multiscale(names: list[str], maps: list[Tensor], boxes: list[Tensor], listed: bool, **options: Any) -> Tensor:
+    return pool_named_maps(dict(zip(names, maps, strict=True)), boxes if listed else boxes[0], **options)
+
+
+def _read_scales(names: list[str], maps: list[Tensor], sides: list[int], featmap_names: list[str]) -> list[float]:
     x, image_shapes = dict(zip(names, maps, strict=True)), list(zip(sides[::2], sides[1::2], strict=True))
-    return pool_named_maps(x, boxes if listed else boxes[0], image_shapes, **options)
+    return read_scales(x, image_shapes, featmap_names, {})
 
 
 def _define(name: str, inputs: str, options: str, kernel: Callable[..., Tensor]) -> None:
@@ -77,7 +79,9 @@ def _define(name: str, inputs: str, options: str, kernel: Callable[..., Tensor])
 _define("scripted_roi_align", "Tensor input, Tensor[] boxes, bool listed", "float spatial_scale", _roi_align)
 _define(
     "scripted_multiscale_roi_align",
-    "str[] names, Tensor[] maps, Tensor[] boxes, bool listed, int[] sides",
-    "str[] featmap_names, float[]? scales, float canonical_scale, float canonical_level",
+    "str[] names, Tensor[] maps, Tensor[] boxes, bool listed",
+    "str[] featmap_names, float[] scales, float canonical_scale, float canonical_level",
     _multiscale,
 )
+_LIBRARY.define("scripted_read_scales(str[] names, Tensor[] maps, int[] sides, str[] featmap_names) -> float[]")
+_LIBRARY.impl("scripted_read_scales", _read_scales, "CompositeImplicitAutograd")
