@@ -2,6 +2,7 @@
 
 import os
 from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -20,7 +21,8 @@ if not HAS_GPU:
     # Triton picks its mode as each kernel is defined. tricaffe reads the switch at each call, so tests can flip it.
     os.environ["TRITON_INTERPRET"] = "1"
     for family in ("margin", "margin_loss", "one_hot", "power", "roi_align", "tile"):
-        import_module(f"tricaffe.ops.{family}.plan")
+        if find_spec("triton"):  # test_detectors.py also runs where it is absent
+            import_module(f"tricaffe.ops.{family}.plan")
 os.environ.pop("TRITON_INTERPRET", None)
 
 # On a GPU nearly every example compiles a kernel, which takes far longer than interpreting it.

@@ -1,5 +1,6 @@
 """The stand-ins for torchvision's poolers."""
 
+import contextlib
 import copy
 import io
 import subprocess
@@ -70,7 +71,8 @@ def test_scales_stay_right_as_images_change():
     for shape, factor in [((33, 200), 1), ((200, 33), 1), ((96, 96), 1), ((96, 96), 2)]:
         x, boxes = pyramid([shape]), boxes_for([shape])
         expected = tc.multiscale_roi_align(list(x.values()), boxes, 2, [s / factor for s in SCALES], **SMALL)
-        torch.testing.assert_close(pooler(x, boxes, [(shape[0] * factor, shape[1] * factor)]), expected)
+        with pytest.warns(match="keep_scales=True") if factor == 2 else contextlib.nullcontext():
+            torch.testing.assert_close(pooler(x, boxes, [(shape[0] * factor, shape[1] * factor)]), expected)
 
 
 def test_multiscale_hands_on_every_option():
@@ -113,6 +115,7 @@ def test_multiscale_compiles_once_for_all_sizes():
     ("options", "x", "shapes", "error", "message"),
     [
         ({"featmap_names": "0"}, None, None, TypeError, "featmap_names must be a list"),
+        ({"keep_scales": 1}, None, None, TypeError, "keep_scales must be a bool"),
         ({"canonical_scale": 0}, None, None, ValueError, "canonical_scale must be from"),
         ({"scales": [0.5, -1.0]}, None, None, ValueError, "scales must be from"),
         ({}, [torch.ones(1, 1, 4, 4)], [(8, 8)], TypeError, "x must be a dict"),
@@ -172,7 +175,8 @@ def test_replace_poolers_keeps_settings_sharing_and_subclasses():
 
     assert tc.nn.replace_poolers(model, pad_ratio=0.25) is model
     assert repr(model[0]) == repr(tc.nn.RoIAlign((2, 3), 0.5, 4, True, pad_ratio=0.25))
-    assert repr(model[2]) == repr(tc.nn.MultiScaleRoIAlign(NAMES, 5, 3, scales=SCALES, pad_ratio=0.25, **SMALL))
+    options = {"scales": SCALES, "keep_scales": True, "pad_ratio": 0.25, **SMALL}
+    assert repr(model[2]) == repr(tc.nn.MultiScaleRoIAlign(NAMES, 5, 3, **options))
     assert model[1][0] is model[0] and not model[0].training and type(model[3]) is Custom
 
     tc.nn.replace_poolers(model)  # a second time is harmless, but its options would be lost
