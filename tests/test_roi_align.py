@@ -12,8 +12,8 @@ from bench.runner import deterministic
 from tricaffe.ops import host
 from tricaffe.ops.launch import interpreting
 
-from .cases import BOXES, BY_NAME, CASES, uniform
-from .frontends import Torch, assert_close, differentiate, expected, jax_on, to_jax, to_torch, upstream
+from .cases import BOXES, BY_NAME, CASES, ROTATED, _pooling, uniform
+from .frontends import Jax, Torch, assert_close, differentiate, expected, jax_on, to_jax, to_torch, upstream
 
 pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.also("torch-formula")]
 fewer = settings(max_examples=max(settings().max_examples * 2 // 5, 1))
@@ -38,7 +38,7 @@ def _torchvision(x, rois, *args):
     return differentiate(torchvision.ops, lambda api, *inputs: api.roi_align(*inputs, *args), [x, rois], 1)
 
 
-@pytest.mark.also("torch-portable", "jax-formula")
+@pytest.mark.also("torch-portable")
 @given(maps, boxes, bins, st.sampled_from([1.0, 0.5, 0.3]), st.sampled_from([-1, 1, 2, 3]), st.booleans())
 def test_torchvision_parity(front, shape, rois, size, scale, ratio, aligned):
     if aligned and ratio < 0:  # torchvision's sample count is negative for an inverted box, and it crashes
@@ -50,7 +50,6 @@ def test_torchvision_parity(front, shape, rois, size, scale, ratio, aligned):
 
 
 @fewer
-@pytest.mark.also("jax-formula")
 @given(maps, boxes, bins, st.sampled_from([0, 2]), st.booleans(), interpolations, st.sampled_from(["mean", "max"]))
 def test_options_and_box_gradients(front, shape, rois, size, ratio, aligned, interpolation, reduction):
     options = {"interpolation": interpolation, "reduction": reduction, "pad_ratio": 0.15, "box_grad": True}
@@ -60,7 +59,6 @@ def test_options_and_box_gradients(front, shape, rois, size, ratio, aligned, int
 
 
 @fewer
-@pytest.mark.also("jax-formula")
 @given(maps, boxes, bins, st.sampled_from([2.0, 0.5]), st.sampled_from([0.0, 0.2]), interpolations, st.booleans())
 def test_caffe(front, shape, rois, size, scale, pad_ratio, interpolation, several):
     args = size, scale, pad_ratio, interpolation, several
@@ -68,7 +66,6 @@ def test_caffe(front, shape, rois, size, scale, pad_ratio, interpolation, severa
 
 
 @fewer
-@pytest.mark.also("jax-formula")
 @given(maps, boxes, bins, st.sampled_from([0, 2]), st.booleans(), st.booleans(), st.floats(-7, 7))
 def test_rotated(front, shape, rois, size, ratio, aligned, clockwise, angle):
     rois = functional.pad(_away_from_jumps(rois), (0, 1), value=angle)
@@ -352,3 +349,15 @@ def test_caffe_takes_its_rois_as_a_blob(front):
     x = uniform(2, 3, 10, 19)
     results = front.run(lambda api, *x: api.caffe_roi_align(*x, 2), [x, BOXES[..., None, None]])
     assert_close(results[0], expected(lambda api, *x: api.caffe_roi_align(*x, 2), [x, BOXES])[0])
+
+
+@pytest.mark.parametrize("name", ["caffe_max", "roi_box_grad", "multiscale", "adaptive maximum", "adaptive rotated"])
+def test_the_formula_in_chunks_of_boxes_and_samples(name, small_blocks, monkeypatch):
+    monkeypatch.setattr(host, "LOOPS", {})
+    adaptive = {
+        "adaptive maximum": _pooling(name, "roi_align", reduction="max"),
+        "adaptive rotated": _pooling(name, "roi_align_rotated", ROTATED),
+    }
+    case = (BY_NAME | adaptive)[name]
+    for front in (Torch("cpu"), Jax("cpu")):
+        front.check(case.call, case.inputs(), case.leaves)
