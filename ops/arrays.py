@@ -22,9 +22,6 @@ class Arrays(Framework, Protocol):
     differentiated: bool  # the framework may differentiate the formula, so it must carry the op's slopes
     entries: int
 
-    def stopped(self, x: Tensor) -> Tensor:
-        """`x`, as a constant for the gradient."""
-
     def unfused(self, product: Tensor) -> Tensor:
         """A product that is rounded before anything is added to it."""
 
@@ -43,12 +40,20 @@ class Arrays(Framework, Protocol):
     def pick(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
         """One entry along an axis. `index` and the result lack that axis."""
 
+    def gather(self, matrix: Tensor, columns: Tensor) -> Tensor:
+        """Several entries of each row."""
+
+    def top(self, matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Each row's `k` largest entries, largest first, and their columns. The lower column wins a tie."""
+
     def put(self, matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
-        """Replace one entry in each row. This method and the next three may overwrite their first argument."""
+        """Replace one entry in each row. This method and the next four may overwrite their first argument."""
 
     def fill_rows(self, matrix: Tensor, chosen: Tensor, value: float) -> Tensor: ...
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor: ...
+
+    def scaled(self, matrix: Tensor, factor: Tensor) -> Tensor: ...
 
     def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> Tensor:
         """exp(max(matrix − top, floor)), with a `top` for each row."""

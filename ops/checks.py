@@ -24,8 +24,13 @@ def value_checks_on(default: bool) -> bool:
     return setting == "1"
 
 
+def unwrapped(value: Any) -> Any:
+    """The array inside a wrapper that speaks JAX's protocol, such as a Flax `nnx.Param`."""
+    return value.__jax_array__() if getattr(type(value), "__jax_array__", None) else value
+
+
 def array(xp: Framework, name: str, value: object) -> Tensor:
-    if not isinstance(value, xp.array_types):
+    if not isinstance(value := unwrapped(value), xp.array_types):
         raise TypeError(f"{name} must be a {xp.array_name}, got {type(value).__name__}")
     return xp.accept(name, value)
 

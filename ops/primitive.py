@@ -60,6 +60,9 @@ class Framework(Protocol):
 
     def cast(self, x: Tensor, dtype: str) -> Tensor: ...
 
+    def stopped(self, x: Tensor) -> Tensor:
+        """`x`, as a constant for the gradient."""
+
     def arange(self, n: int, beside: Tensor) -> Tensor: ...
 
     def zeros(self, shape: tuple[int, ...], dtype: str, beside: Tensor) -> Tensor: ...
@@ -105,6 +108,8 @@ class Primitive:
     returns: tuple[str, ...] = ("out",)  # the outputs' names; a call may lack the last ones; "name[]" is a list
     kept_outputs: tuple[str, ...] = ()  # those that the rules read
     drops_last: Callable[[AnyOptions], bool] | None = None  # whether the rules never read the last input, or list
+    # The inputs and options that came after the op's release, with their defaults. They go last in its schema.
+    added: tuple[tuple[str, object], ...] = ()
     scalars: tuple[str, ...] = ()  # inputs that may be `on_host`
     verify: Callable[..., None] | None = None  # (options, arrays, *values): raises on a bad value
     verified: tuple[str, ...] = ()  # the inputs whose values `verify` gets
@@ -156,6 +161,14 @@ class Primitive:
                 f"tricaffe needs Triton to run its kernels ({error}); `with tricaffe.portable():` runs without it"
             ) from error
         return getattr(plans, self.name)(*args)
+
+
+def no_tangents(xp: Framework, call: Call, *tangents: Tensor) -> list[Tensor]:
+    return []
+
+
+def no_gradients(xp: Framework, call: Call, needs: Sequence[bool], *grads: Tensor) -> list[Tensor]:
+    return [None] * len(needs)
 
 
 def stacked(xp: Framework, size: int, batched: Sequence[bool], *inputs: Tensor) -> list[Tensor]:

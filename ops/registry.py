@@ -6,9 +6,10 @@ from .one_hot import rules as one_hot
 from .power import rules as power
 from .roi_align import rules as roi_align
 from .tile import rules as tile
+from .top_k import rules as top_k
 
 PRIMITIVES = {
     primitive.name: primitive
-    for family in (margin, margin_loss, one_hot, power, roi_align, tile)
+    for family in (margin, margin_loss, one_hot, power, roi_align, tile, top_k)
     for primitive in family.PRIMITIVES
 }

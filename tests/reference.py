@@ -88,15 +88,59 @@ def angular_margin(cosine, labels, margin=0.5, cos_margin=0.0, scale=1.0, fallba
     return out * scale
 
 
-def margin_cross_entropy(
-    embeddings, weight, labels, margin=0.5, scale=64.0, sub_centers=1, label_smoothing=0.0, reduction="mean", **rest
-):
+def _cosines(embeddings, weight, sub_centers):
     def unit(x):
         return functional.normalize(x) * (x.detach() != 0).any(1, keepdim=True)
 
     cosines = (unit(embeddings) @ unit(weight).T).unflatten(1, (-1, sub_centers))
-    cosine = cosines.gather(2, cosines.argmax(2, keepdim=True))[..., 0]
-    labels = labels.long().clamp(min=-1)
+    return cosines.gather(2, cosines.argmax(2, keepdim=True))[..., 0]
+
+
+def _ranked(row, skipped=-1):
+    """(cosine, class) pairs, nearest first."""
+    return sorted(((c, n) for n, c in enumerate(row.tolist()) if n != skipped and c == c), key=lambda x: (-x[0], x[1]))
+
+
+def cosine_top_k(embeddings, weight, k=1, sub_centers=1):
+    rows = [(_ranked(row) + [(math.nan, -1)] * k)[:k] for row in _cosines(embeddings, weight, sub_centers)]
+    found = torch.tensor(rows, dtype=torch.float64).reshape(-1, k, 2)
+    return found[..., 0], found[..., 1].long()
+
+
+def stats(embeddings, weight, labels, sub_centers=1):
+    rows = [
+        (row[label].item() if label >= 0 else math.nan, *[*_ranked(row, label), (-math.inf, -1)][0])
+        for row, label in zip(_cosines(embeddings, weight, sub_centers), labels.tolist(), strict=True)
+    ]
+    found = torch.tensor(rows, dtype=torch.float64).reshape(-1, 3)
+    return found[:, 0], found[:, 1], found[:, 2].long()
+
+
+def _ruled(cosine, labels, margin, inter_top_k, inter_margin, inter_filter, curriculum):
+    out, margins = cosine.clone(), torch.as_tensor(margin, dtype=torch.float64).expand(len(labels)).tolist()
+    for row, label in enumerate(labels.tolist()):
+        for rank, (c, other) in enumerate(_ranked(cosine[row], label)):
+            x = cosine[row, other]
+            if rank < inter_top_k:
+                out[row, other] = _turned(
+                    x.detach().clamp(-1, 1) + x - x.detach(), -torch.as_tensor(inter_margin, dtype=x.dtype)
+                )
+            elif 0 < inter_filter < c:
+                out[row, other] = 0
+            elif curriculum is not None and c > math.cos(
+                math.acos(cosine[row, label].clamp(-1, 1).item()) + margins[row]
+            ):
+                out[row, other] = x * (curriculum + x)
+    return out
+
+
+def margin_cross_entropy(
+    embeddings, weight, labels, margin=0.5, scale=64.0, sub_centers=1, label_smoothing=0.0, reduction="mean",
+    inter_top_k=0, inter_margin=0.06, inter_filter=0.0, curriculum=None, **rest,
+):  # fmt: skip
+    cosine, labels = _cosines(embeddings, weight, sub_centers), labels.long().clamp(min=-1)
+    if inter_top_k or inter_filter or curriculum is not None:
+        cosine = _ruled(cosine, labels, margin, inter_top_k, inter_margin, inter_filter, curriculum)
     logits = angular_margin(cosine, labels, margin, scale=scale, **rest)
     losses = functional.cross_entropy(
         logits, labels, ignore_index=-1, label_smoothing=label_smoothing, reduction="none"

@@ -1,9 +1,11 @@
 """RoIAlign's compiled CPU loops. The other suites' few channels go one by one; these reach the vectors and threads."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,6 +15,7 @@ import torchvision
 import tricaffe.torch as tc
 from bench import timing
 from bench.cases import clustered_boxes
+from tricaffe.ops.roi_align import cpu
 
 from .cases import BOXES, CASES, uniform
 from .frontends import TOLERANCE, Jax, Torch, assert_close, differentiate
@@ -102,6 +105,27 @@ def test_threads_change_no_bit_and_end_with_the_call(cores, monkeypatch, channel
     assert len(started) == 4 and not any(thread.is_alive() for thread in started)
     with ThreadPoolExecutor(3) as pool:
         assert all(all(map(torch.equal, alone, job.result())) for job in [pool.submit(step) for _ in range(6)])
+
+
+def test_an_interrupt_waits_for_the_threads():
+    def loop(share, count):
+        if threading.current_thread() is threading.main_thread():
+            running.wait(10)
+            return
+        running.set()
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.2)
+        finished.append(share)
+
+    running, finished = threading.Event(), []
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            cpu._on_threads(loop, 1e9, 2)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert len(finished) == 1
 
 
 def test_in_forked_data_loader_workers(cores):

@@ -198,8 +198,8 @@ def test_the_loss_keeps_one_copy_of_its_scratch_on_a_gpu(monkeypatch):
         return {x.slot: result for x, result in zip(writes, results, strict=True)}
 
     def backward(*arrays):
-        options = spec.BackwardOptions(True, True, spec.options("linear", False, 1, 0.0, "mean"))
-        present = (True,) * len(arrays) + (False,)
+        options = spec.BackwardOptions(True, True, False, spec.options("linear", False, 1, 0.0, "mean"))
+        present = (True,) * 6 + (False,) * 3 + (True,) * 4 + (False,)
         primitive = PRIMITIVES["margin_cross_entropy_backward"]
         return _executor.run_on_gpu(primitive, *arrays, options=options, present=present, tf32=False)
 

@@ -206,7 +206,7 @@ def test_the_formula_never_holds_the_logits():
     with Largest() as largest:
         losses, _, *saved = formula.margin_cross_entropy(xp, options, *inputs)
         formula.margin_cross_entropy_backward(
-            xp, spec.BackwardOptions(True, True, options), *inputs, *saved, losses, None
+            xp, spec.BackwardOptions(True, True, False, options), *inputs, *saved, losses, None
         )
     assert weight.numel() < largest.elements < 512 * 100_000 / 20
     with jax_on("cpu", x64=False) as jax:

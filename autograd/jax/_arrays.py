@@ -39,6 +39,9 @@ class Jax:
     def cast(self, x: Tensor, dtype: str) -> jax.Array:
         return jnp.asarray(x, jax.dtypes.canonicalize_dtype(dtype))
 
+    def stopped(self, x: Tensor) -> jax.Array:
+        return lax.stop_gradient(x)
+
     def arange(self, n: int, beside: Tensor) -> jax.Array:
         return jnp.arange(n)
 
@@ -64,9 +67,6 @@ class Formulas(Jax):
         self.traced = self.differentiated = traced
         self.tf32, self.entries = tf32, entries
 
-    def stopped(self, x: Tensor) -> jax.Array:
-        return lax.stop_gradient(x)
-
     def unfused(self, product: Tensor) -> jax.Array:
         return jnp.where(product == product, product, jnp.nan)
 
@@ -87,6 +87,15 @@ class Formulas(Jax):
     def pick(self, x: Tensor, index: Tensor, axis: int) -> jax.Array:
         return jnp.take_along_axis(x, jnp.expand_dims(index, axis), axis, mode="clip").squeeze(axis)
 
+    def gather(self, matrix: Tensor, columns: Tensor) -> jax.Array:
+        return jnp.take_along_axis(matrix, columns, 1, mode="clip")
+
+    def top(self, matrix: Tensor, k: int) -> tuple[jax.Array, jax.Array]:
+        if k == 1:
+            return matrix.max(1, keepdims=True), matrix.argmax(1, keepdims=True)
+        values, columns = lax.top_k(jnp.where(matrix == 0, 0, matrix), k)  # it would put -0 below 0
+        return values, columns
+
     def put(self, matrix: Tensor, columns: Tensor, values: Tensor) -> jax.Array:
         return jnp.where(columns[:, None] == jnp.arange(matrix.shape[1])[None], values[:, None], matrix)
 
@@ -95,6 +104,9 @@ class Formulas(Jax):
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> jax.Array:
         return table.at[index].add(rows)
+
+    def scaled(self, matrix: Tensor, factor: Tensor) -> jax.Array:
+        return matrix * factor
 
     def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> jax.Array:
         return jnp.exp(jnp.maximum(matrix - top[:, None], floor))

@@ -1,17 +1,20 @@
 """The public functions. The pages under docs/ give each one's formula and limits."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from tricaffe.ops import checks
 from tricaffe.ops.margin import spec as margin_spec
+from tricaffe.ops.margin_loss import head
 from tricaffe.ops.margin_loss import spec as loss_spec
 from tricaffe.ops.one_hot import spec as one_hot_spec
 from tricaffe.ops.power import spec as power_spec
 from tricaffe.ops.roi_align import spec as roi_spec
 from tricaffe.ops.tile import spec as tile_spec
+from tricaffe.ops.top_k import spec as top_k_spec
 
 from ._arrays import XP
 
@@ -82,15 +85,28 @@ def margin_cross_entropy(
     sub_centers: int = 1,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
-) -> jax.Array:
+    inter_top_k: int = 0,
+    inter_margin: ArrayLike = 0.06,
+    inter_filter: float = 0.0,
+    curriculum: ArrayLike | None = None,
+    return_stats: bool = False,
+) -> Any:
     """Cross-entropy of `angular_margin(normalize(embeddings) @ normalize(weight).T, ...)`, without that matrix.
 
     `embeddings` is [B, D] and `weight` is [classes · sub_centers, D]. Rows with a negative label are ignored.
+    `return_stats=True` gives (loss, stats), with each row's label_cosine, rival_cosine and rival.
     """
     options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction)
-    values = margin_spec.Values(margin, cos_margin, scale)
-    losses = loss_spec.forward(XP, embeddings, weight, labels, values, options).losses
-    return losses if reduction == "none" else losses.sum()
+    inputs = loss_spec.inputs(XP, embeddings, weight, labels, margin_spec.Values(margin, cos_margin, scale))
+    rule = head.rule(inter_top_k, inter_margin, inter_filter, curriculum)
+    return head.loss(XP, inputs, options, rule, reduction, return_stats)
+
+
+def cosine_top_k(
+    embeddings: ArrayLike, weight: ArrayLike, k: int = 1, *, sub_centers: int = 1
+) -> tuple[jax.Array, jax.Array]:
+    """(cosines, classes), each [B, k]: every row's nearest classes, nearest first. No [B, classes] matrix is made."""
+    return top_k_spec.cosine_top_k(XP, embeddings, weight, k, sub_centers)
 
 
 def _pool(

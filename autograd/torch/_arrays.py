@@ -71,6 +71,21 @@ class InOp(Torch):
     def pick(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
         return x.gather(axis, index.long().unsqueeze(axis)).squeeze(axis)
 
+    def gather(self, matrix: Tensor, columns: Tensor) -> Tensor:
+        return matrix.gather(1, columns)
+
+    def top(self, matrix: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        if k == 1:
+            return matrix.max(1, keepdim=True)
+        if torch.onnx.is_in_onnx_export():  # ONNX's TopK breaks ties as we do
+            return matrix.topk(k)
+        # PyTorch's breaks them anyhow, so a second pass takes the entries above the k-th, then the first equal ones.
+        least, count = matrix.topk(k).values[:, -1:], matrix.shape[1]
+        rank = count - torch.arange(count, dtype=torch.int32, device=matrix.device)
+        columns = torch.where(matrix > least, rank + count, rank * (matrix == least)).topk(k).indices
+        values, order = matrix.gather(1, columns).sort(descending=True, stable=True)
+        return values, columns.gather(1, order)
+
     def put(self, matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
         return matrix.scatter_(1, columns[:, None], values[:, None])
 
@@ -79,6 +94,9 @@ class InOp(Torch):
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         return table.index_add_(0, index, rows)
+
+    def scaled(self, matrix: Tensor, factor: Tensor) -> Tensor:
+        return matrix.mul_(factor)
 
     def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> Tensor:
         return matrix.sub_(top[:, None]).clamp_(min=floor).exp_()
@@ -139,6 +157,9 @@ class Traced(InOp):
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         return table.index_add(0, index, rows)
+
+    def scaled(self, matrix: Tensor, factor: Tensor) -> Tensor:
+        return matrix * factor
 
     def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> Tensor:
         return (matrix - top[:, None]).clamp(min=floor).exp()

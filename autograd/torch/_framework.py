@@ -69,6 +69,9 @@ class Torch:
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == DTYPES[dtype] else x.to(DTYPES[dtype])
 
+    def stopped(self, x: Tensor) -> Tensor:
+        return x.detach()
+
     def arange(self, n: int, beside: Tensor) -> Tensor:
         return torch.arange(n, device=beside.device)
 
@@ -92,7 +95,7 @@ class Torch:
             return value
         dtype = DTYPES[accumulator(self.dtype(beside))] if is_portable() else scalar_type(beside.device)
         if isinstance(value, numpy.ndarray):
-            return torch.tensor(value.copy(), dtype=dtype, device=beside.device)
+            return torch.tensor(value.copy(), dtype=dtype, device="cpu").to(beside.device, non_blocking=beside.is_cuda)
         if not (torch.compiler.is_compiling() or is_portable()):
             return value if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64, device="cpu")
         if isinstance(value, Tensor):

@@ -41,14 +41,14 @@ def angle(name: str, value: float) -> float:
 def parameters(xp: Framework, beside: Tensor, values: Values, name: str = "margin") -> Values:
     """All three as arrays, so that a new value recompiles nothing. `name` is the margin's, for errors."""
     return Values(
-        _as_array(xp, name, values.margin, beside, angle),
-        _as_array(xp, "cos_margin", values.cos_margin, beside, checks.real),
-        _as_array(xp, "scale", values.scale, beside, checks.real),
+        as_array(xp, name, values.margin, beside, angle),
+        as_array(xp, "cos_margin", values.cos_margin, beside, checks.real),
+        as_array(xp, "scale", values.scale, beside, checks.real),
     )
 
 
-def _as_array(xp: Framework, name: str, value: Tensor, beside: Tensor, check: Callable[[str, Tensor], float]) -> Tensor:
-    if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "fiu":
+def as_array(xp: Framework, name: str, value: Tensor, beside: Tensor, check: Callable[[str, Tensor], float]) -> Tensor:
+    if isinstance(value := checks.unwrapped(value), np.ndarray) and value.ndim and value.dtype.kind in "fiu":
         value = value.astype(np.float64)
     elif not isinstance(value, xp.array_types) or (isinstance(value, (np.generic, np.ndarray)) and not value.ndim):
         value = check(name, value)
@@ -69,7 +69,7 @@ def cosin_add_m(xp: Framework, cosine: Tensor, labels: Tensor, m: Tensor) -> Ten
 
 
 def angular_margin(xp: Framework, cosine: Tensor, labels: Tensor, values: Values, options: Options) -> Tensor:
-    cosine, labels = checks.array(xp, "cosine", cosine), checks.array(xp, "labels", labels)
+    cosine, labels = checks.array(xp, "cosine", cosine), without_trailing_ones(checks.array(xp, "labels", labels), 1)
     return _apply(xp, cosine, labels, parameters(xp, cosine, values), options)
 
 

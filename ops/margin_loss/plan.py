@@ -27,7 +27,7 @@ class _Loss:
         self.rows, depth = embeddings.shape
         self.classes, self.sub_centers = self.weight.shape[0] // options.sub_centers, options.sub_centers
         self.operand, self.real = (
-            operand_type(options, embeddings, self.weight),
+            operand_type(options.operands, embeddings, self.weight),
             accumulator(embeddings.dtype, self.weight.dtype),
         )
         # In float16 a raw centre's gradient factor, 1/norm, may be out of range.

@@ -5,13 +5,17 @@ from typing import NoReturn
 
 from ..margin.rules import like_parameter
 from ..margin.spec import PARAMETERS
-from ..primitive import Call, Framework, Primitive, Tensor
+from ..primitive import Call, Framework, Primitive, Tensor, no_gradients, no_tangents
 from . import formula, spec
+
+_INPUTS = tuple(name + "?" * (name in spec.Inputs._field_defaults) for name in spec.Inputs._fields)
+_ADDED = (*spec.Inputs._field_defaults.items(), *spec.Options._field_defaults.items())
+_SCALARS = (*PARAMETERS, "rule_value")
 
 
 def _vjp(xp: Framework, call: Call, needs: Sequence[bool], *vectors: Tensor) -> spec.Inputs:
     wanted, arrays, by = spec.Inputs(*needs), spec.Inputs(*call.arrays), spec.Results(*vectors)
-    options = spec.BackwardOptions(wanted.embeddings or wanted.scale, wanted.weight, call.options)
+    options = spec.BackwardOptions(wanted.embeddings or wanted.scale, wanted.weight, wanted.scale, call.options)
     upstream = spec.Upstream(**call.outputs, grad_loss=by.losses, grad_log_sum=by.log_sums)
     grads = spec.Gradients(*xp.call("margin_cross_entropy_backward", (*call.inputs, *upstream), options))
     values = {
@@ -29,7 +33,7 @@ PRIMITIVES = (
     Primitive(
         "margin_cross_entropy",
         __package__,
-        spec.Inputs._fields,
+        _INPUTS,
         spec.Options,
         spec.outputs,
         formula.margin_cross_entropy,
@@ -37,20 +41,34 @@ PRIMITIVES = (
         vjp=_vjp,
         returns=spec.Results._fields,
         kept_outputs=("others", "inverse_norms", "divisor"),
-        scalars=PARAMETERS,
+        added=_ADDED,
+        scalars=_SCALARS,
         verify=spec.verify,
         verified=("labels",),
     ),
     Primitive(
         "margin_cross_entropy_backward",
         __package__,
-        (*spec.Inputs._fields, "others", "inverse_norms", "divisor", "grad_loss?", "grad_log_sum?"),
+        (*_INPUTS, "others", "inverse_norms", "divisor", "grad_loss?", "grad_log_sum?"),
         spec.BackwardOptions,
         spec.backward_outputs,
         formula.margin_cross_entropy_backward,
         jvp=_no_second_derivative,
         vjp=_no_second_derivative,
         returns=spec.Gradients._fields,
+        added=(*_ADDED, ("for_scale", True)),
+        scalars=_SCALARS,
+    ),
+    Primitive(
+        "label_cosine",
+        __package__,
+        ("embeddings", "weight", "labels", "margin"),
+        spec.LabelOptions,
+        spec.label_outputs,
+        formula.label_cosine,
+        jvp=no_tangents,
+        vjp=no_gradients,
+        returns=("cosines", "bounds"),
         scalars=PARAMETERS,
     ),
 )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..margin import spec as margin_spec
 from ..primitive import Array, Framework, Tensor, accumulator
-from . import spec
+from . import head, spec
 from .spec import ABSENT
 
 
@@ -27,7 +27,7 @@ def checked(
 ) -> spec.Inputs:
     """Check one device's arguments before any leaves it."""
     inputs = spec.inputs(xp, embeddings, weight, labels, values)
-    spec.outputs(options, *(Array(tuple(x.shape), xp.dtype(x)) for x in inputs))
+    spec.outputs(options, *(x if x is None else Array(tuple(x.shape), xp.dtype(x)) for x in inputs))
     return inputs
 
 
@@ -63,7 +63,7 @@ def statistics(
         unused = xp.zeros((options.sub_centers, weight.shape[1]), xp.dtype(weight), weight)
         weight, labels = xp.np.concatenate([weight, unused]), xp.np.full_like(labels, -1)
     options = options._replace(mean=False, shard_of=(classes,))
-    results = spec.forward(xp, embeddings, weight, labels, margin_spec.Values(*values), options)
+    results, _ = head.fused(xp, spec.inputs(xp, embeddings, weight, labels, margin_spec.Values(*values)), options)
     both = xp.np.stack([results.losses, results.log_sums])
     return both + ABSENT if empty else both
 

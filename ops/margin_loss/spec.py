@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import checks
 from ..margin import spec as margin_spec
-from ..primitive import Array, Framework, Output, Tensor, accumulator
+from ..primitive import Array, Framework, Output, Tensor, accumulator, without_trailing_ones
 
 EPSILON = 1e-12  # the least norm that a vector is divided by, as in torch.nn.functional.normalize
 ABSENT = -1e30  # the log-sum-exp of no classes; finite, so that differences and their gradients are too
@@ -15,6 +15,7 @@ MOST_SUB_CENTERS = 64
 MOST_DEPTH = 2**16
 MOST_CENTRES = 2**30
 MOST_ROWS = 2**20
+RULES = {"top_k": "inter_margin", "filter": "inter_filter", "curriculum": "curriculum"}  # each one's value, by name
 
 
 class Options(NamedTuple):
@@ -27,6 +28,8 @@ class Options(NamedTuple):
     # For one shard of the classes: (the class count of all shards,), and a label past this shard's classes lies in
     # another shard. Empty for the whole.
     shard_of: tuple[int, ...]
+    rule: str = ""  # for the other classes: one of RULES, or none
+    stats: bool = False
 
     @property
     def margin(self) -> margin_spec.Options:
@@ -36,7 +39,12 @@ class Options(NamedTuple):
 class BackwardOptions(NamedTuple):
     for_embeddings: bool  # also needed for the scale's gradient
     for_weight: bool
+    for_scale: bool
     forward: Options
+
+
+class LabelOptions(NamedTuple):
+    sub_centers: int
 
 
 class Inputs(NamedTuple):
@@ -46,6 +54,9 @@ class Inputs(NamedTuple):
     margin: Tensor
     cos_margin: Tensor
     scale: Tensor
+    rule_value: Tensor = None  # 0-d
+    bounds: Tensor = None  # per row: the curriculum picks the cosines above this
+    picks: Tensor = None  # [B, k]: the classes that the top-k rule picks, or -1
 
     @property
     def values(self) -> margin_spec.Values:
@@ -58,6 +69,9 @@ class Results(NamedTuple):
     others: Tensor  # per row: that, without the label's term
     inverse_norms: Tensor  # per centre
     divisor: Tensor  # [1]: what the losses were divided by
+    label_cosines: Tensor = None  # per row, and only with `stats`, as are the next two
+    rival_cosines: Tensor = None
+    rivals: Tensor = None
 
 
 class Upstream(NamedTuple):
@@ -104,30 +118,24 @@ def _check_ranges(options: Options) -> None:
     checks.within("label_smoothing", options.label_smoothing, 0.0, 1.0)
 
 
+def widest(xp: Framework, inputs: Inputs) -> Tensor:
+    return inputs.weight if xp.dtype(inputs.weight) == "float64" else inputs.embeddings
+
+
 def inputs(xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: margin_spec.Values) -> Inputs:
-    embeddings = checks.array(xp, "embeddings", embeddings)
-    weight, labels = checks.array(xp, "weight", weight), checks.array(xp, "labels", labels)
-    widest = weight if xp.dtype(weight) == "float64" else embeddings
-    return Inputs(embeddings, weight, labels, *margin_spec.parameters(xp, widest, values))
+    embeddings, weight = checks.array(xp, "embeddings", embeddings), checks.array(xp, "weight", weight)
+    given = Inputs(embeddings, weight, without_trailing_ones(checks.array(xp, "labels", labels), 1), *values)
+    return Inputs(embeddings, weight, given.labels, *margin_spec.parameters(xp, widest(xp, given), values))
 
 
-def forward(
-    xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: margin_spec.Values, options: Options
-) -> Results:
-    return Results(*xp.call("margin_cross_entropy", inputs(xp, embeddings, weight, labels, values), options))
-
-
-def operand_type(options: Options, embeddings: Array, weight: Array) -> str:
+def operand_type(autocast: str, embeddings: Array, weight: Array) -> str:
     """The type that the matrix products read."""
     if "float64" in (embeddings.dtype, weight.dtype):
         return "float64"
-    return options.operands or embeddings.dtype
+    return autocast or embeddings.dtype
 
 
-def outputs(options: Options, embeddings: Array, weight: Array, labels: Array, *values: Array) -> Results:
-    _check_ranges(options)
-    checks.choice("operands", options.operands, ("", "float16", "bfloat16"))
-    checks.choice("fallback", options.fallback, margin_spec.FALLBACKS)
+def check_operands(embeddings: Array, weight: Array, sub_centers: int) -> None:
     checks.dtype("embeddings", embeddings)
     checks.shape("embeddings", embeddings, "B", "D")
     rows, depth = embeddings.shape
@@ -138,19 +146,54 @@ def outputs(options: Options, embeddings: Array, weight: Array, labels: Array, *
     if checks.holds(weight.shape[1] != depth):
         raise ValueError(f"embeddings must have as many columns as weight, {weight.shape[1]}, got {depth}")
     checks.extent("the number of rows of weight", weight.shape[0], 1, MOST_CENTRES)
-    if checks.holds(weight.shape[0] % options.sub_centers != 0):
-        raise ValueError(
-            f"weight must have a multiple of {options.sub_centers} (sub_centers) rows, got {weight.shape[0]}"
-        )
-    margin_spec.check_rows(options.margin, rows, labels, *values)
-    real = accumulator(embeddings.dtype, weight.dtype)
-    per_row = Output((rows,), real)
-    return Results(per_row, per_row, per_row, inverse_norms=Output(weight.shape[:1], real), divisor=Output((1,), real))
+    if checks.holds(weight.shape[0] % sub_centers != 0):
+        raise ValueError(f"weight must have a multiple of {sub_centers} (sub_centers) rows, got {weight.shape[0]}")
+
+
+def _check_rule(rule: str, given: Inputs) -> None:
+    rows, name = given.embeddings.shape[0], RULES.get(checks.choice("rule", rule, ("", *RULES)), "rule_value")
+    for label, x, needed, types, shape in (
+        (name, given.rule_value, rule != "", checks.FLOATS, ()),
+        ("bounds", given.bounds, rule == "curriculum", checks.FLOATS, (rows,)),
+        ("picks", given.picks, rule == "top_k", ("int32", "int64"), (rows, "k")),
+    ):
+        if (x is not None) != needed:
+            raise ValueError(f"{label} must {'be given' if needed else 'be None'} with the rule {rule!r}")
+        if needed:
+            checks.dtype(label, x, types)
+            checks.shape(label, x, *shape)
+
+
+def outputs(options: Options, *arrays: Array | None) -> list[Output]:
+    """The first fields of `Results`, or with `stats`, all."""
+    given = Inputs(*arrays)
+    _check_ranges(options)
+    checks.choice("operands", options.operands, ("", "float16", "bfloat16"))
+    checks.choice("fallback", options.fallback, margin_spec.FALLBACKS)
+    check_operands(given.embeddings, given.weight, options.sub_centers)
+    margin_spec.check_rows(options.margin, given.embeddings.shape[0], given.labels, *given.values)
+    _check_rule(options.rule, given)
+    real = accumulator(given.embeddings.dtype, given.weight.dtype)
+    per_row = Output(given.embeddings.shape[:1], real)
+    stats = [per_row, per_row, Output(per_row.shape, "int32")] if options.stats else []
+    return [per_row, per_row, per_row, Output(given.weight.shape[:1], real), Output((1,), real), *stats]
+
+
+def label_outputs(
+    options: LabelOptions, embeddings: Array, weight: Array, labels: Array, margin: Array
+) -> list[Output]:
+    checks.within("sub_centers", options.sub_centers, 1, MOST_SUB_CENTERS)
+    check_operands(embeddings, weight, options.sub_centers)
+    checks.dtype("labels", labels, checks.INTEGERS)
+    checks.shape("labels", labels, embeddings.shape[0])
+    checks.dtype("margin", margin)
+    checks.shape("margin", margin, *embeddings.shape[: len(margin.shape[:1])])
+    return [Output(embeddings.shape[:1], accumulator(embeddings.dtype, weight.dtype))] * 2
 
 
 def backward_outputs(options: BackwardOptions, *arrays: Array | None) -> Gradients:
     given, upstream = backward_inputs(arrays)
-    results = outputs(options.forward, *given)
+    results = Results(*outputs(options.forward, *given))
     for name, x in upstream._asdict().items():
         if x is not None:
             expected = getattr(results, name if name in Results._fields else "losses")

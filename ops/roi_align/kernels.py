@@ -86,7 +86,7 @@ def _banked(total: tl.tensor, recent: tl.tensor, trip: tl.tensor) -> tuple[tl.te
     """
     if trip & (TRIPS - 1) == TRIPS - 1:
         larger = total + recent
-        recent -= larger - total
+        recent = tl.where(tl.abs(larger) < float("inf"), recent - (larger - total), 0.0)
         total = larger
     return total, recent
 

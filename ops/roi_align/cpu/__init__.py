@@ -4,6 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 import ml_dtypes
 import numpy as np
@@ -74,26 +75,36 @@ def _survey(
 
 def _on_threads(loop: Callable[[int, int], None], taps: float, cores: int) -> None:
     """No thread outlives the call, so forking is safe."""
-    count, errors = max(min(cores, int(taps // TAPS_PER_THREAD)), 1), []
+    count = max(min(cores, int(taps // TAPS_PER_THREAD)), 1)
+    shares, errors = list(range(count)), list[BaseException]()
 
-    def run(number: int) -> None:
-        try:
-            loop(number, count)
-        except Exception as error:
-            errors.append(error)
-
-    threads = []
-    try:
-        for number in range(1, count):
+    def work(busy: AbstractContextManager[object]) -> None:
+        with busy:
             try:
-                (thread := threading.Thread(target=run, args=(number,))).start()
+                while True:
+                    loop(shares.pop(), count)
+            except IndexError:
+                return  # no share is left
+            except Exception as error:
+                errors.append(error)
+
+    locks, threads = [threading.Lock() for _ in range(1, count)], []
+    try:
+        for lock in locks:
+            with suppress(RuntimeError):  # Python starts no thread as it shuts down
+                (thread := threading.Thread(target=work, args=(lock,))).start()
                 threads.append(thread)
-            except RuntimeError:  # Python is shutting down
-                run(number)
-        run(0)
-    finally:  # they write to bare addresses, which must outlive them
-        for thread in threads:
-            thread.join()
+        work(nullcontext())
+    finally:
+        shares.clear()
+        while locks:  # the threads write to bare addresses, so not even Ctrl-C may free the arrays under them
+            try:
+                with locks[-1]:
+                    locks.pop()
+            except BaseException as error:
+                errors.append(error)
+    for thread in threads:
+        thread.join()
     if errors:
         raise errors[0]
 

@@ -1,0 +1,1 @@
+"""The nearest classes by cosine, without the matrix of all cosines."""

@@ -1,0 +1,18 @@
+"""The results have no gradient."""
+
+from ..primitive import Primitive, no_gradients, no_tangents
+from . import formula, spec
+
+PRIMITIVES = (
+    Primitive(
+        "cosine_top_k",
+        __package__,
+        ("embeddings", "weight", "labels?"),
+        spec.Options,
+        spec.outputs,
+        formula.cosine_top_k,
+        jvp=no_tangents,
+        vjp=no_gradients,
+        returns=("cosines", "classes"),
+    ),
+)
