@@ -26,7 +26,8 @@ def value_checks_on(default: bool) -> bool:
 
 def unwrapped(value: Any) -> Any:
     """The array inside a wrapper that speaks JAX's protocol, such as a Flax `nnx.Param`."""
-    return value.__jax_array__() if getattr(type(value), "__jax_array__", None) else value
+    method = getattr(value, "__jax_array__", None)
+    return method() if method else value
 
 
 def array(xp: Framework, name: str, value: object) -> Tensor:
