@@ -20,7 +20,7 @@ VARIANTS = {
     **dict.fromkeys(("one_hot", "one_hot_backward", "margin"), _ITEM_SIZES),
     **dict.fromkeys(("roi_gather", "roi_scatter", "roi_tiles"), _LAYOUTS),
     "roi_rows": (*_LAYOUTS, "looping"),
-    **dict.fromkeys(("loss", "loss_statistics", "loss_logits", "loss_embeddings"), _OPERANDS),
+    **dict.fromkeys(("loss", "loss_statistics", "loss_logits", "loss_embeddings", "top_k"), _OPERANDS),
     "loss_centres": (*_OPERANDS, "copied"),
 }
 _overrides: Entries = {}

@@ -20,7 +20,7 @@ if not HAS_GPU:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     # Triton picks its mode as each kernel is defined. tricaffe reads the switch at each call, so tests can flip it.
     os.environ["TRITON_INTERPRET"] = "1"
-    for family in ("margin", "margin_loss", "one_hot", "power", "roi_align", "tile"):
+    for family in ("margin", "margin_loss", "one_hot", "power", "roi_align", "tile", "top_k"):
         if find_spec("triton"):  # test_detectors.py also runs where it is absent
             import_module(f"tricaffe.ops.{family}.plan")
 os.environ.pop("TRITON_INTERPRET", None)
@@ -105,7 +105,7 @@ def small_blocks(monkeypatch):
     streaming = {"bytes": 512, "warps": 1}
     products = {"rows": 16, "classes": 16, "depth": 16, "warps": 1}
     entries = dict.fromkeys(("power", "tile", "tile_backward", "one_hot", "one_hot_backward", "margin"), streaming)
-    entries |= dict.fromkeys(("loss_statistics", "loss_logits", "loss_centres", "loss_embeddings"), products)
+    entries |= dict.fromkeys(("loss_statistics", "loss_logits", "loss_centres", "loss_embeddings", "top_k"), products)
     entries["roi_gather"] = entries["roi_scatter"] = {"bins": 4, "channels": 4, "warps": 1}
     entries["loss"] = {"granule": 16, "most_classes": 48}
     entries["roi_rows"] = {"rows": 2, "channels": 4, "step": 2, "warps": 1}

@@ -23,7 +23,8 @@ from .frontends import NchwJax, differentiate
 SHARED_KB = {"sm_75": 64, "sm_80": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 56, "gfx1100": 56}
 SPILL_FREE = ("sm_75", "sm_90", "gfx942", "gfx1100")
 STREAMING = ("power", "tile", "tile_backward", "one_hot", "one_hot_backward", "margin")
-PRODUCTS = ("roi_tiles", "loss_statistics", "loss_logits_backward", "loss_centres_backward", "loss_embeddings_backward")
+LOSS_PRODUCTS = ("loss_statistics", "loss_logits_backward", "loss_centres_backward", "loss_embeddings_backward")
+PRODUCTS = ("roi_tiles", "top_k_search", *LOSS_PRODUCTS)
 
 STREAMING_CASES = r"(power 2|tile x3|one_hot 16|angular_margin) 256MB bf16"
 MAIN_CASES = rf"{STREAMING_CASES}|FPN 1024x7x7| 1024x360232 bf16"
@@ -41,6 +42,20 @@ def _small(name, dtype, machine):
     case = BY_NAME[name]
     inputs = case.inputs(dtype, "meta")
     return report.planned(lambda: differentiate(tc, case.call, inputs, case.data), machine)
+
+
+def _head(machine, rows, dtype, sub_centers=1, k=0, **options):
+    """The launches of a step of the loss at a real size, or with `k` those of the nearest classes."""
+    e, w = (torch.ones(n, 512, dtype=dtype, device="meta") for n in (rows, 85742 * sub_centers))
+    labels = torch.ones(rows, dtype=torch.int64, device="meta")
+
+    def step():
+        loss = tc.margin_cross_entropy(
+            e.requires_grad_(), w.requires_grad_(), labels, sub_centers=sub_centers, **options
+        )
+        (loss[0] if options.get("return_stats") else loss).backward()
+
+    return report.planned((lambda: tc.cosine_top_k(e, w, k, sub_centers=sub_centers)) if k else step, machine)
 
 
 def _name(x):
@@ -63,6 +78,8 @@ def _fitting(launches, arch, may_spill=False):
 def every_kernel(arch):
     """Each kernel builds and fits, once; those with matrix products do so in each of the main cases."""
     launches = _small("roi_align", torch.float32, Machine(arch)) + _real(MAIN_CASES, arch)
+    launches += _head(Machine(arch), 1024, torch.bfloat16, k=10)
+    launches += [x for x in _head(Machine(arch), 1024, torch.bfloat16, curriculum=0.1) if _name(x) == "label_cosine"]
     last = {_name(x): x for x in launches}
     sources = "".join(path.read_text() for path in Path(offline.__file__).parent.glob("*/*kernels.py"))
     assert set(last) == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
@@ -72,6 +89,14 @@ def every_kernel(arch):
 def loss_variants(arch):
     """The loss's other block sizes and operand types fit too."""
     _fitting([x for x in _real(LOSS_VARIANTS, arch) if _name(x) in PRODUCTS], arch)
+
+
+def head_variants(arch):
+    """So do the stats, the rules for the other classes, and the most nearest classes."""
+    machine, bf16 = Machine(arch), torch.bfloat16
+    launches = _head(machine, 1024, bf16, inter_top_k=5, return_stats=True) + _head(machine, 128, bf16, k=128)
+    launches += _head(machine, 128, bf16, curriculum=0.1) + _head(machine, 1024, torch.float16, 3, inter_filter=0.4)
+    _fitting([x for x in launches if _name(x) in ("loss_statistics", "loss_logits_backward", "top_k_search")], arch)
 
 
 def modes(arch):
@@ -139,10 +164,11 @@ def machine_code():
     """At real sizes on sm_90: no spill, and the wide accesses and tensor cores that speed depends on."""
     more = r"(power (2|-0.5)|tile x3|one_hot 16|angular_margin) 256MB|^roi_align P2 1024x7x7 (NCHW float32|NHWC bf16)"
     launches = _real(rf"{MAIN_CASES}|{LOSS_VARIANTS}|{more}|C4| 128x360232 float32-weight", "sm_90")
+    launches += _head(Machine(), 1024, torch.bfloat16, k=10)
     with patch.object(launch, "INT32_REACH", 0):
         launches += _real(rf"{STREAMING_CASES}|^roi_align P2 1024x7x7 NHWC bf16", "sm_90")
     wide_loads = {*STREAMING, "roi_gather"} - {"one_hot"}  # OneHot's narrow side is a seventeenth of its traffic
-    wide_stores = {*STREAMING, *PRODUCTS} - {"one_hot_backward", "roi_tiles", "loss_statistics"}
+    wide_stores = {*STREAMING, *PRODUCTS} - {"one_hot_backward", "roi_tiles", "loss_statistics", "top_k_search"}
     watched = wide_loads | wide_stores | {*PRODUCTS}
     kernels = [(name, compiled) for name, compiled in _fitting(launches, "sm_90") if name in watched]
     assert {name for name, _ in kernels} == watched

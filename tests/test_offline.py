@@ -33,6 +33,10 @@ def test_loss_variants_fit(check, arch):
     check("loss_variants", arch)
 
 
+def test_head_variants_fit(check):
+    check("head_variants", "sm_90")
+
+
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_modes_compile(check, arch):
     check("modes", arch)

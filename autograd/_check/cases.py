@@ -51,6 +51,15 @@ def _head(rows: int, classes: int, depth: int, sub_centers: int = 1) -> list[np.
     return [embeddings, weight, _labels(rows, classes)]
 
 
+def _apart(rows: int, classes: int, depth: int) -> list[np.ndarray]:
+    """Each row has four near classes, at well separated cosines, and its label is the second of them."""
+    embeddings, weight = np.eye(rows, depth), 0.05 * _uniform(classes, depth)
+    weight[:, rows:] *= 8
+    for rank, pull in enumerate((3.0, 1.4, 0.8, 0.5)):
+        weight[rank * rows : (rank + 1) * rows] += pull * embeddings
+    return [embeddings + 0.02 * _uniform(rows, depth), weight, np.arange(rows, 2 * rows, dtype="int32")]
+
+
 VALUES = _uniform(7, 150)
 COSINES = [0.98 * _uniform(40, 70), _labels(40, 70)]
 MARGINS = (0.4 + 0.2 * _uniform(40)).astype("float32")
@@ -75,6 +84,9 @@ CASES = [
     Case(LOSS, "small batch", LOSS, _head(24, 150, 32), {"scale": 8.0, "reduction": "none"}),
     Case(LOSS, "large batch", LOSS, _head(136, 150, 32), {"scale": 8.0, "label_smoothing": 0.1}),
     Case(LOSS, "sub-centres", LOSS, _head(24, 40, 20, 2), {"scale": 8.0, "sub_centers": 2, "reduction": "none"}),
+    Case(LOSS, "top-k rule", LOSS, _apart(6, 40, 32), {"scale": 8.0, "inter_top_k": 2, "reduction": "none"}),
+    Case(LOSS, "curriculum, stats", LOSS, _apart(6, 40, 32), {"scale": 8.0, "curriculum": 0.3, "return_stats": True}),
+    Case("cosine_top_k", "", "cosine_top_k", _apart(6, 40, 32)[:2], {"k": 3}),
     Case(ROI, "adaptive", ROI, [MAP, BOXES], POOL, "NCHW", tiles=True),
     Case(ROI, "box gradient", ROI, [MAP, BOXES], POOL | {"sampling_ratio": 2, "box_grad": True}, "NHWC"),
     Case("caffe_roi_align", "maximum", ROI, [MAP, BOXES], POOL | {"multi_interpolate": True}, "NCHW"),

@@ -1,6 +1,7 @@
 """The check's runner for PyTorch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,10 @@ def _tensor(x: np.ndarray, device: torch.device, layout: torch.memory_format) ->
     return tensor.contiguous(memory_format=layout) if x.ndim == 4 else tensor
 
 
+def _leaves(result: Tensor | tuple[Any, ...]) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else [leaf for part in result for leaf in _leaves(part)]
+
+
 def _results(case: Case, arrays: Sequence[np.ndarray], device: torch.device) -> Results:
     layout = torch.channels_last if case.layout == "NHWC" else torch.contiguous_format
     tensors = [_tensor(x, device, layout) for x in arrays]
@@ -27,7 +32,7 @@ def _results(case: Case, arrays: Sequence[np.ndarray], device: torch.device) -> 
     result = getattr(tc, case.op)(
         *case.arguments(tensors), **case.options, **({"memory_format": layout} if case.layout else {})
     )
-    outputs = result if isinstance(result, tuple) else (result,)
+    outputs = _leaves(result)
     if roots := [y for y in outputs if y.requires_grad]:
         torch.autograd.backward(roots, [_tensor(upstream(y.shape), device, layout).to(y.dtype) for y in roots])
     grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in floats]

@@ -12,6 +12,7 @@ import triton.language as tl
 from ..blocks import product, revealed, widened
 from ..margin.kernels import read_parameter
 from .row_kernels import Problem, inverse_norm, radial_share
+from .rule_kernels import nearest, ruled
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -138,7 +139,7 @@ def loss_norms_kernel(
 
 
 @triton.jit
-def _cosines(
+def tile_cosines(
     units: tl.tensor,
     centres: tl.tensor,
     inverse_norms: tl.tensor,
@@ -194,7 +195,10 @@ def loss_statistics_kernel(
     inverse_norms: tl.tensor,
     targets: tl.tensor,
     scale: tl.tuple,
+    rule_value: tl.tuple,
+    per_row: tl.tuple,
     statistics: tl.tensor,
+    rivals: tl.tuple,
     problem: Problem,
     chunk: Chunk,
     splits: tl.tensor,
@@ -207,6 +211,7 @@ def loss_statistics_kernel(
     """A program owns ROWS rows and every `splits`-th tile of classes.
 
     `statistics` [B, splits, 3] keeps the largest logit, the sum of exponentials below it, and the sum of the logits.
+    For the stats, `rivals` keeps the nearest class's cosine and number, as two [B, splits] arrays.
     """
     rows, classes = revealed(problem.rows).to(tl.int32), revealed(chunk.classes).to(tl.int32)
     first, splits = revealed(chunk.first).to(tl.int32), revealed(splits).to(tl.int32)
@@ -216,12 +221,34 @@ def loss_statistics_kernel(
     factor = read_parameter(scale, split, split >= 0, SHAPE.real) * tl.full((), LOG2_E, SHAPE.real)
     place, resumed = statistics + (row.to(tl.int64) * splits + split) * 3, (row < rows) & (first > 0)
     top, sums, plain = tl.load(place, resumed, -1e30), tl.load(place + 1, resumed, 0), tl.load(place + 2, resumed, 0)
+    PLAIN: tl.constexpr = rule_value is None and rivals is None  # then the scale rides on the centres' norms
+    if rivals is not None:
+        at = row.to(tl.int64) * splits + split
+        rival_cosine, rival = tl.load(rivals[0] + at, resumed, -float("inf")), tl.load(rivals[1] + at, resumed, -1)
     for start in range(split * CLASSES, classes, splits * CLASSES):
         local = start + tl.arange(0, CLASSES)
-        logits, _ = _cosines(
-            units, centres, inverse_norms, row, local, factor, problem, chunk, MAKE_NORMS, DEPTH, SHAPE
+        logits, _ = tile_cosines(
+            units,
+            centres,
+            inverse_norms,
+            row,
+            local,
+            factor if PLAIN else 1.0,
+            problem,
+            chunk,
+            MAKE_NORMS,
+            DEPTH,
+            SHAPE,
         )
         other = (local < classes)[None, :] & (local[None, :] != label[:, None])
+        if rivals is not None:
+            cosine, number = nearest(tl.where(other & (logits == logits), logits, -float("inf")), local[None, :])
+            rival = tl.where(cosine > rival_cosine, number + first, rival)
+            rival_cosine = tl.maximum(rival_cosine, cosine)
+        if rule_value is not None:
+            logits = ruled(logits, rule_value, per_row, tl.minimum(row, rows - 1), first + start, SHAPE)[0]
+        if not PLAIN:
+            logits *= factor
         if SHAPE.smoothed:
             plain += tl.sum(tl.where(other, logits, 0.0), 1)
         logits = tl.where(other, logits, -float("inf"))
@@ -232,6 +259,9 @@ def loss_statistics_kernel(
     tl.store(place, top, row < rows)
     tl.store(place + 1, sums, row < rows)
     tl.store(place + 2, plain, row < rows)
+    if rivals is not None:
+        tl.store(rivals[0] + at, rival_cosine, row < rows)
+        tl.store(rivals[1] + at, rival, row < rows)
 
 
 @triton.jit
@@ -267,6 +297,9 @@ def loss_logits_backward_kernel(
     weight: tl.tensor,
     logit_grads: tl.tensor,
     radials: tl.tensor,
+    rule_value: tl.tuple,
+    per_row: tl.tuple,
+    by_scale: tl.tensor,
     weight_grad: tl.tensor,
     problem: Problem,
     chunk: Chunk,
@@ -280,7 +313,8 @@ def loss_logits_backward_kernel(
 
     `radials` [row tiles, width] gets each centre's Σ gradient · cosine. Where one tile holds all rows, `weight_grad`
     may be given instead: the centres' gradient is then finished here, while they are still in the cache.
-    PREFETCH stages, if any, pipeline that second read of the centres too.
+    PREFETCH stages, if any, pipeline that second read of the centres too. Under a rule, each tile adds its part of
+    the scale's gradient to `by_scale` [class tiles, B].
     """
     rows, classes = revealed(problem.rows).to(tl.int32), revealed(chunk.classes).to(tl.int32)
     row_tile = tl.program_id(0) % tl.cdiv(rows, ROWS)
@@ -291,11 +325,21 @@ def loss_logits_backward_kernel(
     log_sum = tl.load(row_terms + 3 * row, row < rows, other=1e30) * log2_e
     share = tl.load(row_terms + 3 * row + 1, row < rows, other=0) * gain
     factor = read_parameter(scale, row_tile, row_tile >= 0, SHAPE.real)
-    cosines, winner = _cosines(units, centres, inverse_norms, row, local, 1.0, problem, chunk, False, DEPTH, SHAPE)
-    grads = share[:, None] * tl.exp2(cosines * (factor * log2_e) - log_sum[:, None])
+    cosines, winner = tile_cosines(units, centres, inverse_norms, row, local, 1.0, problem, chunk, False, DEPTH, SHAPE)
+    values = cosines
+    if rule_value is not None:
+        class_tile = tl.program_id(0) // tl.cdiv(rows, ROWS)
+        lowest = revealed(chunk.first).to(tl.int32) + class_tile * CLASSES
+        values, slopes = ruled(cosines, rule_value, per_row, tl.minimum(row, rows - 1), lowest, SHAPE)
+    grads = share[:, None] * tl.exp2(values * (factor * log2_e) - log_sum[:, None])
     if SHAPE.smoothed:
         grads -= (tl.load(row_terms + 3 * row + 2, row < rows, other=0) * gain)[:, None]
     grads = tl.where((local < classes)[None, :] & (local[None, :] != label[:, None]), grads, 0.0)
+    if by_scale is not None:  # each entry has one owner, so the order is fixed
+        part = tl.sum(grads * values, 1)
+        tl.atomic_add(by_scale + class_tile.to(tl.int64) * rows + row, part, row < rows, sem="relaxed")
+    if rule_value is not None:
+        grads *= slopes
     for sub in range(SHAPE.sub_centers):
         centre, slot = local * SHAPE.sub_centers + sub, _column(local, sub, SHAPE)
         own = grads if SHAPE.sub_centers == 1 else tl.where(winner == sub, grads, 0.0)

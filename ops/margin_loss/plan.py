@@ -1,110 +1,40 @@
-"""Launch plans. The classes go by in chunks, so that scratch stays within a fixed budget."""
+"""Launch plans."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from triton import JITFunction
-from triton.language import constexpr
-
-from ..blocks import TYPES
-from ..launch import Launch, Machine, Plan, Varying, cdiv, float_parts, needs_wide_offsets, opaque, power_of_two
+from ..launch import Machine, Plan, cdiv, opaque, power_of_two
 from ..margin.plan import parameter
 from ..margin.spec import Values
-from ..primitive import ITEM_SIZE, Array, accumulator
-from ..tuning import settings
+from ..primitive import Array, accumulator
 from . import kernels, row_kernels
-from .spec import BackwardOptions, Gradients, Inputs, Options, Results, backward_inputs, operand_type
+from .spec import (
+    BackwardOptions,
+    Gradients,
+    Inputs,
+    LabelOptions,
+    Options,
+    Results,
+    backward_inputs,
+    operand_type,
+    plain,
+)
+from .tiling import MOST_SPLITS, Tiling
 
-MOST_SPLITS = 512
 FINISH_ENTRIES = 2048
 
 
-class _Loss:
-    """What the launches of one call share."""
-
+class _Loss(Tiling):
     def __init__(self, machine: Machine, options: Options, outputs: Sequence[Array], inputs: Inputs) -> None:
-        self.inputs, embeddings, self.weight = inputs, inputs.embeddings, inputs.weight
-        self.machine, self.plan = machine, Plan(outputs)
-        self.rows, depth = embeddings.shape
-        self.classes, self.sub_centers = self.weight.shape[0] // options.sub_centers, options.sub_centers
-        self.operand, self.real = (
-            operand_type(options.operands, embeddings, self.weight),
-            accumulator(embeddings.dtype, self.weight.dtype),
+        super().__init__(
+            machine, options, outputs, inputs, operand_type(options.operands, inputs.embeddings, inputs.weight)
         )
-        # In float16 a raw centre's gradient factor, 1/norm, may be out of range.
-        direct = self.weight.dtype == self.operand != "float16" and self.weight.strides[1] == 1
-        direct &= depth % 16 == 0 and self.weight.strides[0] % 16 == 0
-        padded = cdiv(depth, 16) * 16
-        self.variant = self.operand if ITEM_SIZE[self.operand] > 2 else "small" if self.rows <= 128 else "large"
-        limits = settings(machine, "loss", self.variant)
-        self.granule = limits["granule"]
-        per_class = (self.rows + (0 if direct else padded)) * ITEM_SIZE[self.operand] * self.sub_centers
-        most = min(limits["scratch_bytes"] // max(per_class, 1), limits["most_classes"])
-        self.chunk = min(max(most // self.granule, 1), cdiv(self.classes, self.granule)) * self.granule
-        self.width = self.chunk * self.sub_centers
-        largest = Array((max(self.rows + 256 * MOST_SPLITS, self.width), padded), self.real, (0, 0))
-        logit_grads = Array((self.rows, self.width), self.real, (0, 0))
-        self.shape = row_kernels.Shape(
-            depth,
-            padded,
-            options.sub_centers,
-            self.granule,
-            constexpr(options.fallback),  # Triton 3.6 cannot pass a bare string from a tuple on
-            options.straight_through,
-            smoothed=options.label_smoothing > 0,
-            sharded=bool(options.shard_of),
-            direct=direct,
-            boosted=self.operand == "float16",
-            real=TYPES[self.real],
-            precision=constexpr(machine.float32_products(machine.allow_tf32)),
-            wide=needs_wide_offsets((*inputs, largest, logit_grads)),
+        self.values, self.row_terms = (
+            Values(*map(parameter, inputs.values)),
+            self.plan.allocate((self.rows, 3), self.real),
         )
-        self.problem = row_kernels.Problem(
-            opaque(self.rows),
-            opaque(self.classes),
-            opaque(inputs.labels.strides[0]),
-            embeddings.strides,
-            self.weight.strides,
-            float_parts(options.label_smoothing, self.real),
-            float_parts(options.label_smoothing / (*options.shard_of, self.classes)[0], self.real),
-        )
-        self.values = Values(*map(parameter, inputs.values))
-        self.units = self.plan.allocate((self.rows, padded), self.operand)
-        self.copies = None if direct else self.plan.allocate((self.width, padded), self.operand)
-        self.centres = self.copies or self.weight
-        self.targets = self.plan.allocate((self.rows,), "int32")
-        self.row_terms = self.plan.allocate((self.rows, 3), self.real)
-
-    def tuned(self, kernel: str) -> dict[str, int]:
-        # Beside a copied operand, the centres' gradient holds a wider weight or more factors in its registers.
-        copied = kernel == "loss_centres" and not self.shape.direct and ITEM_SIZE[self.operand] == 2
-        tuned = settings(self.machine, kernel, "copied" if copied else self.variant)
-        if self.sub_centers > 1 and kernel in ("loss_statistics", "loss_logits"):
-            tuned["classes"] = min(tuned["classes"], 64)  # the best cosine and its winner take registers too
-            if kernel == "loss_logits":
-                tuned["rows"] = min(tuned["rows"], 16 * tuned["warps"])
-        return tuned
-
-    def launch(
-        self,
-        kernel: JITFunction,
-        programs: int,
-        writes: Sequence[Array | None],
-        tuned: dict[str, int] | None = None,
-        **arguments: object,
-    ) -> None:
-        """Every kernel takes the problem and the shape, and a tuned one its tile's three sizes."""
-        arguments |= {"problem": self.problem, "SHAPE": self.shape}
-        warps, stages = 4, 1
-        if tuned:
-            arguments |= {"ROWS": tuned["rows"], "CLASSES": tuned["classes"], "DEPTH": tuned["depth"]}
-            warps, stages = tuned["warps"], tuned["stages"]
-        self.plan.add(Launch(kernel, programs, arguments, [x for x in writes if x], warps, stages))
-
-    def chunks(self, length: int) -> Iterator[tuple[kernels.Chunk, int]]:
-        """Each chunk, and its class count."""
-        for first in range(0, self.classes, length):
-            count = min(length, self.classes - first)
-            yield kernels.Chunk(Varying(opaque(first)), Varying(opaque(count)), self.width), count
+        self.rule_value = parameter(inputs.rule_value) if inputs.rule_value else None
+        per_row = inputs.picks or inputs.bounds
+        self.per_row = (per_row, *per_row.strides) if per_row else None
 
     def prepare(
         self,
@@ -121,6 +51,7 @@ class _Loss:
             weight=self.weight,
             labels=self.inputs.labels,
             values=self.values,
+            rule_value=self.rule_value if boost else None,
             others=others,
             divisor=divisor,
             grads=grads,
@@ -130,24 +61,24 @@ class _Loss:
             boost=boost,
         )
 
-    def normalise(self, chunk: kernels.Chunk, count: int, inverse_norms: Array | None) -> None:
-        depth = power_of_two(self.shape.padded_depth, most=512)
-        centres = max(4096 // depth // max(ITEM_SIZE[self.weight.dtype] // 4, 1), 1)
-        self.launch(
-            kernels.loss_norms_kernel,
-            cdiv(count * self.sub_centers, centres),
-            (inverse_norms, self.copies),
-            weight=self.weight,
-            inverse_norms=inverse_norms,
-            centres=self.copies,
-            chunk=chunk,
-            CENTRES=centres,
-            DEPTH=depth,
-        )
 
-    def splits(self, tuned: dict[str, int], programs_per_split: int, tiles: int) -> int:
-        """As many as keep every processor busy, and no more."""
-        return max(min(tuned["waves"] * self.machine.processors // programs_per_split, tiles, MOST_SPLITS), 1)
+def label_cosine(machine: Machine, options: LabelOptions, outputs: Sequence[Array], *arrays: Array) -> Plan:
+    (embeddings, weight, labels, margin), (cosines, bounds) = arrays, outputs
+    inputs, real = Inputs(embeddings, weight, labels, margin, None, None), accumulator(embeddings.dtype, weight.dtype)
+    tiling = Tiling(machine, plain(options.sub_centers), outputs, inputs, real)
+    tiling.plan.scratch.clear()  # there is no product
+    tiling.launch(
+        row_kernels.label_cosine_kernel,
+        tiling.rows,
+        outputs,
+        embeddings=embeddings,
+        weight=weight,
+        labels=labels,
+        margin=parameter(margin),
+        cosines=cosines,
+        bounds=bounds,
+    )
+    return tiling.plan
 
 
 def _zeros(outputs: Sequence[Array]) -> Plan:
@@ -169,20 +100,25 @@ def margin_cross_entropy(machine: Machine, options: Options, outputs: Sequence[A
     splits = loss.splits(tuned, row_tiles, cdiv(length, tuned["classes"]))
     make_norms = bool(tuned["fuse"]) and loss.shape.direct and row_tiles == 1
     statistics = loss.plan.allocate((loss.rows, splits, 3), loss.real)
+    rivals = tuple(loss.plan.allocate((loss.rows, splits), dtype) for dtype in (loss.real, "int32") if options.stats)
+    stats = (out.label_cosines, out.rival_cosines, out.rivals) if options.stats else ()
     for chunk, count in loss.chunks(length):
         if not make_norms:
             loss.normalise(chunk, count, out.inverse_norms)
         loss.launch(
             kernels.loss_statistics_kernel,
             row_tiles * splits,
-            (statistics, out.inverse_norms if make_norms else None),
+            (statistics, *rivals, out.inverse_norms if make_norms else None),
             tuned,
             units=loss.units,
             centres=loss.centres,
             inverse_norms=out.inverse_norms,
             targets=loss.targets,
             scale=loss.values.scale,
+            rule_value=loss.rule_value,
+            per_row=loss.per_row,
             statistics=statistics,
+            rivals=rivals or None,
             chunk=chunk,
             splits=opaque(splits),
             MAKE_NORMS=make_norms,
@@ -192,7 +128,7 @@ def margin_cross_entropy(machine: Machine, options: Options, outputs: Sequence[A
     loss.launch(
         row_kernels.loss_finish_kernel,
         cdiv(loss.rows, rows),
-        (out.losses, out.log_sums, out.others, out.divisor),
+        (out.losses, out.log_sums, out.others, out.divisor, *stats),
         labels=loss.inputs.labels,
         row_terms=loss.row_terms,
         statistics=statistics,
@@ -200,6 +136,8 @@ def margin_cross_entropy(machine: Machine, options: Options, outputs: Sequence[A
         log_sums=out.log_sums,
         others=out.others,
         divisor=out.divisor,
+        rivals=rivals or None,
+        stats=stats or None,
         splits=opaque(splits),
         MEAN=options.mean,
         ROWS=rows,
@@ -214,7 +152,7 @@ def margin_cross_entropy_backward(
     out, (inputs, upstream) = Gradients(*outputs), backward_inputs(arrays)
     if not out.scale.shape[0]:
         return _zeros(outputs)
-    loss = _Loss(machine, options.forward, outputs, inputs)
+    loss = _Loss(machine, options.forward._replace(stats=False), outputs, inputs)
     depth = loss.shape.depth
     logits, centres, embeddings = (loss.tuned(f"loss_{name}") for name in ("logits", "centres", "embeddings"))
     for tuned in (centres, embeddings):
@@ -234,6 +172,9 @@ def margin_cross_entropy_backward(
     radials = scratch(separate, (row_tiles, loss.width))
     partial = scratch(options.for_embeddings, (splits, loss.rows, depth))
     label_terms = scratch(options.for_weight, (loss.rows, depth))
+    class_tiles = loss.chunk // logits["classes"]
+    by_scale = scratch(bool(loss.rule_value) and options.for_scale and options.for_embeddings, (class_tiles, loss.rows))
+    loss.plan.zeroed += [by_scale] if by_scale else []
     embedding_grad = out.embeddings if options.for_embeddings else None
     value_grads = Values(out.margin, out.cos_margin, out.scale)
 
@@ -246,7 +187,7 @@ def margin_cross_entropy_backward(
         loss.launch(
             kernels.loss_logits_backward_kernel,
             row_tiles * (padded // logits["classes"]),
-            (logit_grads, radials, out.weight if fused else None),
+            (logit_grads, radials, by_scale, out.weight if fused else None),
             logits,
             units=loss.units,
             centres=loss.centres,
@@ -258,6 +199,9 @@ def margin_cross_entropy_backward(
             weight=loss.weight,
             logit_grads=logit_grads,
             radials=radials,
+            rule_value=loss.rule_value,
+            per_row=loss.per_row,
+            by_scale=by_scale,
             weight_grad=out.weight if fused else None,
             chunk=chunk,
             PREFETCH=logits["prefetch"],
@@ -308,6 +252,7 @@ def margin_cross_entropy_backward(
         value_grads=value_grads,
         targets=loss.targets,
         label_terms=label_terms,
+        by_scale=(by_scale, opaque(class_tiles)) if by_scale else None,
         splits=opaque(splits),
     )
     if options.for_weight:

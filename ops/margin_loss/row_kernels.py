@@ -11,6 +11,7 @@ import triton.language as tl
 from ..blocks import exact, revealed, root, widened
 from ..margin.kernels import read_label, read_parameter, target
 from . import spec
+from .rule_kernels import nearest, steepest
 
 EPSILON = tl.constexpr(spec.EPSILON)
 BLOCK = tl.constexpr(512)
@@ -32,6 +33,10 @@ class Shape(NamedTuple):
     real: tl.dtype
     precision: tl.constexpr
     wide: bool
+    rule: tl.constexpr  # for the other classes, or ""
+    picks: int  # per row, for the top-k rule
+    picks_block: int  # that, as a power of two
+    stats: bool
 
 
 class Problem(NamedTuple):
@@ -67,13 +72,15 @@ def radial_share(inverse: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _vector(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, strides: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+def row_vector(
+    matrix: tl.tensor, row: tl.tensor, column: tl.tensor, strides: tl.tuple, SHAPE: tl.constexpr
+) -> tl.tensor:
     place = widened(row, SHAPE.wide) * strides[0] + widened(column, SHAPE.wide) * strides[1]
     return tl.load(matrix + place, mask=column < SHAPE.depth, other=0).to(SHAPE.real)
 
 
 @triton.jit
-def _label(labels: tl.tensor, row: tl.tensor, problem: Problem, SHAPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def row_label(labels: tl.tensor, row: tl.tensor, problem: Problem, SHAPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The label (-1 without a target here), whether the row counts, and whether it is bad."""
     inside = row < revealed(problem.rows)
     label, beyond = read_label(labels + row * revealed(problem.label_stride), inside, revealed(problem.classes))
@@ -99,8 +106,8 @@ def _nearest_centre(
             tl.zeros((BLOCK,), SHAPE.real),
         )
         for start in range(0, SHAPE.depth, BLOCK):
-            e = _vector(embeddings, row, start + tl.arange(0, BLOCK), problem.embedding_strides, SHAPE)
-            w = _vector(weight, first + sub, start + tl.arange(0, BLOCK), problem.weight_strides, SHAPE)
+            e = row_vector(embeddings, row, start + tl.arange(0, BLOCK), problem.embedding_strides, SHAPE)
+            w = row_vector(weight, first + sub, start + tl.arange(0, BLOCK), problem.weight_strides, SHAPE)
             own, other, both = own + e * e, other + w * w, both + e * w
         own_inverse, inverse = inverse_norm(tl.sum(own)), inverse_norm(tl.sum(other))
         cosine = tl.sum(both) * own_inverse * inverse
@@ -140,6 +147,7 @@ def loss_prepare_kernel(
     weight: tl.tensor,
     labels: tl.tensor,
     values: tl.tuple,
+    rule_value: tl.tuple,
     others: tl.tensor,
     divisor: tl.tensor,
     grads: Grads,
@@ -152,15 +160,18 @@ def loss_prepare_kernel(
 ) -> None:
     """A program owns a row. It writes the unit embedding (zero if the row does not count) and the label.
 
-    Forward, `row_terms` [B, 3] starts with the label's logit. Backward it gets (log-sum-exp, a, u), where another
-    class's logit has the gradient a·softmax − u.
+    Forward, `row_terms` [B, 3] starts with the label's logit, and for the stats its cosine. Backward it gets
+    (log-sum-exp, a, u), where another class's logit has the gradient a·softmax − u.
     """
     row = tl.program_id(0)
-    label, counts, _ = _label(labels, row, problem, SHAPE)
+    label, counts, _ = row_label(labels, row, problem, SHAPE)
     _, cosine, inverse, _ = _nearest_centre(embeddings, weight, row, label, problem, SHAPE)
+    if SHAPE.stats:  # an ignored row has a rival too
+        counts = row >= 0
+        tl.store(row_terms + 3 * row + 1, cosine)
     for start in range(0, SHAPE.padded_depth, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        unit = tl.where(counts, _vector(embeddings, row, column, problem.embedding_strides, SHAPE) * inverse, 0.0)
+        unit = tl.where(counts, row_vector(embeddings, row, column, problem.embedding_strides, SHAPE) * inverse, 0.0)
         tl.store(units + widened(row, SHAPE.wide) * SHAPE.padded_depth + column, unit, column < SHAPE.padded_depth)
     tl.store(targets + row, label)
     value, _, _, scale = _label_logit(cosine, row, values, SHAPE)
@@ -178,9 +189,11 @@ def loss_prepare_kernel(
                 largest = tl.zeros((BLOCK,), SHAPE.real)
                 for first in range(0, revealed(problem.rows).to(tl.int32), BLOCK):
                     each = first + tl.arange(0, BLOCK)
-                    a, b = _upstream(grads, divisor, each, _label(labels, each, problem, SHAPE)[1], SHAPE)
+                    a, b = _upstream(grads, divisor, each, row_label(labels, each, problem, SHAPE)[1], SHAPE)
                     size = tl.abs(a) + tl.abs(b)  # one that is not finite must spoil its own row alone
                     largest = tl.maximum(largest, tl.where(size < float("inf"), size, 0.0))
+                if rule_value is not None:
+                    largest *= steepest(rule_value, row, SHAPE)
                 tl.store(boost, 16384 / tl.maximum(tl.max(largest), 1e-30))
 
 
@@ -193,6 +206,8 @@ def loss_finish_kernel(
     log_sums: tl.tensor,
     others: tl.tensor,
     divisor: tl.tensor,
+    rivals: tl.tuple,
+    stats: tl.tuple,
     problem: Problem,
     splits: tl.tensor,
     MEAN: tl.constexpr,
@@ -200,7 +215,10 @@ def loss_finish_kernel(
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """A program owns ROWS rows, and joins their `statistics` [B, splits, 3] with the label's logit."""
+    """A program owns ROWS rows, and joins their `statistics` [B, splits, 3] with the label's logit.
+
+    `rivals` are each split's nearest cosine and class, and `stats` the label's cosine, the rival's and the rival.
+    """
     rows = revealed(problem.rows).to(tl.int32)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     split = tl.arange(0, SPLITS)[None, :]
@@ -211,7 +229,7 @@ def loss_finish_kernel(
     rest = top + tl.log2(tl.sum(tl.load(place + 1, mask, other=0) * tl.exp2(tops - top[:, None]), 1))
     ln2 = tl.full((), 0.6931471805599453, SHAPE.real)
     rest *= ln2
-    label, counts, bad = _label(labels, row, problem, SHAPE)
+    label, counts, bad = row_label(labels, row, problem, SHAPE)
     logit = tl.where(label >= 0, tl.load(row_terms + 3 * row, row < rows, other=0), 0.0)
     loss = tl.where(label >= 0, _softplus(rest - logit), rest)
     tl.store(log_sums + row, tl.where(counts, loss + logit, 0.0), row < rows)
@@ -222,10 +240,37 @@ def loss_finish_kernel(
     counted = tl.zeros((BLOCK,), tl.int32)
     if MEAN:
         for first in range(0, rows, BLOCK):
-            counted += _label(labels, first + tl.arange(0, BLOCK), problem, SHAPE)[1].to(tl.int32)
+            counted += row_label(labels, first + tl.arange(0, BLOCK), problem, SHAPE)[1].to(tl.int32)
     share = tl.maximum(tl.sum(counted), 1).to(SHAPE.real)
     tl.store(losses + row, tl.where(counts, loss / share, tl.where(bad, float("nan"), 0.0)), row < rows)
     tl.store(divisor, share, tl.program_id(0) == 0)
+    if SHAPE.stats:
+        own_out, cosine_out, rival_out = stats
+        at = row[:, None] * revealed(splits) + split
+        cosine, rival = nearest(tl.load(rivals[0] + at, mask, -float("inf")), tl.load(rivals[1] + at, mask, -1))
+        tl.store(own_out + row, tl.load(row_terms + 3 * row + 1, label >= 0, float("nan")), row < rows)
+        tl.store(cosine_out + row, tl.where(bad, float("nan"), cosine), row < rows)
+        tl.store(rival_out + row, tl.where(bad, -1, rival), row < rows)
+
+
+@triton.jit
+def label_cosine_kernel(
+    embeddings: tl.tensor,
+    weight: tl.tensor,
+    labels: tl.tensor,
+    margin: tl.tuple,
+    cosines: tl.tensor,
+    bounds: tl.tensor,
+    problem: Problem,
+    SHAPE: tl.constexpr,
+) -> None:
+    """A program owns a row. It writes the label's cosine and cos(θ + margin), or NaN without a label."""
+    row = tl.program_id(0)
+    label = row_label(labels, row, problem, SHAPE)[0]
+    cosine = tl.where(label >= 0, _nearest_centre(embeddings, weight, row, label, problem, SHAPE)[1], float("nan"))
+    angle = read_parameter(margin, widened(row, SHAPE.wide), row >= 0, SHAPE.real)
+    tl.store(cosines + row, cosine)
+    tl.store(bounds + row, target(cosine, angle, SHAPE.fallback, False)[0])
 
 
 @triton.jit
@@ -243,16 +288,18 @@ def loss_rows_backward_kernel(
     value_grads: tl.tuple,
     targets: tl.tensor,
     label_terms: tl.tensor,
+    by_scale: tl.tuple,
     problem: Problem,
     splits: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
     """A program owns a row, and adds the label's term to the other classes' `partial` [splits, B, depth].
 
-    It leaves the label's centre in `targets`, and that centre's gradient in `label_terms` [B, depth].
+    It leaves the label's centre in `targets`, and that centre's gradient in `label_terms` [B, depth]. Under a rule,
+    `by_scale` is (the other classes' parts of the scale's gradient [tiles, B], tiles).
     """
     row = tl.program_id(0)
-    label, counts, _ = _label(labels, row, problem, SHAPE)
+    label, counts, _ = row_label(labels, row, problem, SHAPE)
     centre, cosine, inverse, centre_inverse = _nearest_centre(embeddings, weight, row, label, problem, SHAPE)
     value, by_cosine, by_margin, scale = _label_logit(cosine, row, values, SHAPE)
     by_loss, by_log_sum = _upstream(grads, divisor, row, counts, SHAPE)
@@ -276,16 +323,23 @@ def loss_rows_backward_kernel(
                 place = own + split * revealed(problem.rows) * SHAPE.depth + column[None, :]
                 sums += tl.load(partial + place, (split < revealed(splits)) & (column < SHAPE.depth)[None, :], other=0)
             rest = tl.sum(sums, 0) * restore
-            along += rest * _vector(embeddings, row, column, problem.embedding_strides, SHAPE)
+            along += rest * row_vector(embeddings, row, column, problem.embedding_strides, SHAPE)
             tl.debug_barrier()  # every thread has read the first split before it is overwritten
             tl.store(partial + own + column, rest, column < SHAPE.depth)
         tl.debug_barrier()
     radial = tl.sum(along) * inverse
-    tl.store(value_grads.scale + row, tl.where(counts, radial, 0.0) + tl.where(has, by_logit * value, 0.0))
+    others_part = radial
+    if by_scale is not None:
+        parts, tiles = tl.zeros((BLOCK,), SHAPE.real), revealed(by_scale[1])
+        for first in range(0, tiles.to(tl.int32), BLOCK):
+            tile = first + tl.arange(0, BLOCK)
+            parts += tl.load(by_scale[0] + tile * revealed(problem.rows) + row, tile < tiles, other=0)
+        others_part = tl.sum(parts) * restore
+    tl.store(value_grads.scale + row, tl.where(counts, others_part, 0.0) + tl.where(has, by_logit * value, 0.0))
     for start in range(0, SHAPE.depth, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        e = _vector(embeddings, row, column, problem.embedding_strides, SHAPE)
-        w = _vector(weight, centre, column, problem.weight_strides, SHAPE)
+        e = row_vector(embeddings, row, column, problem.embedding_strides, SHAPE)
+        w = row_vector(weight, centre, column, problem.weight_strides, SHAPE)
         if partial is not None:
             outward = e * radial_share(inverse)
             grad = scale * (tl.load(partial + own + column, column < SHAPE.depth, other=0) - radial * outward)

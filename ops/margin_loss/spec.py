@@ -113,6 +113,11 @@ def options(
     return result
 
 
+def plain(sub_centers: int) -> Options:
+    """For a call that needs only the cosines."""
+    return options("none", False, sub_centers, 0.0, "sum")
+
+
 def _check_ranges(options: Options) -> None:
     checks.within("sub_centers", options.sub_centers, 1, MOST_SUB_CENTERS)
     checks.within("label_smoothing", options.label_smoothing, 0.0, 1.0)
