@@ -101,6 +101,8 @@ def searches() -> Iterator[Search]:
         yield Search(f"loss_embeddings/{variant}", cases, "backward", embeddings)
         yield Search(f"loss_logits/{variant}", cases, "backward", tiles)
     yield Search("loss_logits/small", " 128x360232 bf16", "backward", _grid(prefetch=(0, 2, 3), stages=(3, 4)))
+    tiles = _tiles(names + " waves", (128, 128, 64, 8, 3, 2), (128, 128, 64, 8, 4, 1), (64, 128, 64, 4, 3, 2))
+    yield Search("top_k/large", "cosine_top_k 1024x2059906 k10 bf16", "forward", tiles)
     yield Search("loss_centres/large", " 1024x360232 bf16", "backward", centres)
     tiles = _tiles(names, (64, 128, 64, 4, 3), (64, 128, 128, 8, 3), (64, 64, 128, 4, 4))
     yield Search("loss_centres/copied", " 1024x360232 float32-weight", "backward", tiles)

@@ -26,7 +26,7 @@ def value_checks_on(default: bool) -> bool:
 
 def unwrapped(value: Any) -> Any:
     """The array inside a wrapper that speaks JAX's protocol, such as a Flax `nnx.Param`."""
-    method = getattr(value, "__jax_array__", None)
+    method = None if isinstance(value, int | float) else getattr(value, "__jax_array__", None)  # for torch.compile
     return method() if method else value
 
 

@@ -27,7 +27,7 @@ LOSS_PRODUCTS = ("loss_statistics", "loss_logits_backward", "loss_centres_backwa
 PRODUCTS = ("roi_tiles", "top_k_search", *LOSS_PRODUCTS)
 
 STREAMING_CASES = r"(power 2|tile x3|one_hot 16|angular_margin) 256MB bf16"
-MAIN_CASES = rf"{STREAMING_CASES}|FPN 1024x7x7| 1024x360232 bf16"
+MAIN_CASES = rf"{STREAMING_CASES}|roi_align FPN 1024x7x7| 1024x360232 bf16"
 LOSS_VARIANTS = r" 128x360232 bf16| 1024x360232 (float32-weight|fp16)|x85742x3| 1024x85742 float32"
 
 
@@ -167,6 +167,7 @@ def machine_code():
     launches += _head(Machine(), 1024, torch.bfloat16, k=10)
     with patch.object(launch, "INT32_REACH", 0):
         launches += _real(rf"{STREAMING_CASES}|^roi_align P2 1024x7x7 NHWC bf16", "sm_90")
+    _fitting(_real("rotated FPN", "sm_90"), "sm_90")
     wide_loads = {*STREAMING, "roi_gather"} - {"one_hot"}  # OneHot's narrow side is a seventeenth of its traffic
     wide_stores = {*STREAMING, *PRODUCTS} - {"one_hot_backward", "roi_tiles", "loss_statistics", "top_k_search"}
     watched = wide_loads | wide_stores | {*PRODUCTS}
@@ -208,6 +209,21 @@ def jax_lowering():
         assert "callback" not in text, case
         code = b"".join(map(_kernel_code, calls))
         assert re.search(rb"ld\.global\S*\.v4\.b32|cp\.async\S+ .*0x10", code), case
+
+
+def jax_head():
+    """The rules, the stats and the search for the nearest classes lower too."""
+    import jax
+
+    def step(embeddings, weight, labels):
+        loss, stats = api.margin_cross_entropy(embeddings, weight, labels, inter_top_k=2, return_stats=True)
+        return loss + api.margin_cross_entropy(embeddings, weight, labels, curriculum=0.1), stats
+
+    api, shapes = NchwJax(), [((16, 16), "bfloat16"), ((500, 16), "bfloat16"), ((16,), "int32")]
+    traced = jax.jit(jax.grad(step, has_aux=True)).trace(*(jax.ShapeDtypeStruct(*x) for x in shapes))
+    calls = [x for x in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "@triton_kernel_call" in x]
+    code = b"".join(map(_kernel_code, calls))
+    assert all(name in code for name in (b"top_k_search", b"top_k_merge", b"label_cosine", b"loss_logits_backward"))
 
 
 def jax_compiles():

@@ -58,6 +58,12 @@ def test_a_rule_with_every_gradient(front, rule, rows, depth, subs):
     front.check(call, [*inputs, labels], leaves=4)
 
 
+@every_rule
+def test_an_ignored_row_adds_nothing_at_a_large_scale(front, rule):
+    inputs = [uniform(3, 16), uniform(20, 16), torch.tensor([1, -1, 3])]
+    front.check(lambda api, *x: api.margin_cross_entropy(*x, scale=3000.0, **rule), inputs, 2)
+
+
 @pytest.mark.parametrize("classes", [1, 3])
 def test_more_picks_than_classes(front, classes):
     inputs = [uniform(2, 8), uniform(classes, 8), torch.tensor([0, classes - 1])]
@@ -170,6 +176,53 @@ def test_the_largest_k_with_a_gpus_block_sizes(kernels, monkeypatch):
     inputs = uniform(2, 16).float(), uniform(300, 16).float()
     with tuning.overridden({"loss": {}, "top_k": {}}):
         _same(_top(Torch(kernels), *inputs, 128), reference.cosine_top_k(*(x.double() for x in inputs), 128))
+
+
+def _whole_head(api, embeddings, weight, labels):
+    loss, stats = api.margin_cross_entropy(embeddings, weight, labels, scale=4.0, inter_top_k=2, return_stats=True)
+    return loss, *stats, *api.cosine_top_k(embeddings, weight, 3)
+
+
+def _wanted_of_whole_head(*inputs):
+    loss = reference.margin_cross_entropy(*inputs, scale=4.0, inter_top_k=2)
+    return loss, *reference.stats(*inputs), *reference.cosine_top_k(*inputs[:2], 3)
+
+
+def _all_close(actual, wanted):
+    for x, y in zip(actual, wanted, strict=True):
+        assert_close(x.double(), y.double())
+
+
+@pytest.mark.parametrize("how", ["compile", "export"])
+def test_one_graph_serves_every_size(how):
+    class Head(torch.nn.Module):
+        def forward(self, embeddings, weight, labels):
+            return _whole_head(tc, embeddings, weight, labels)
+
+    first, second = ((uniform(n, 8), uniform(classes, 8), torch.arange(n)) for n, classes in ((4, 9), (6, 21)))
+    torch.compiler.reset()
+    if how == "export":
+        free = {0: torch.export.Dim.DYNAMIC}
+        head = torch.export.export(Head(), first, dynamic_shapes=[free] * 3).module()
+    else:
+        head = torch.compile(Head(), backend="aot_eager", fullgraph=True, dynamic=True)
+    _all_close(head(*first), _wanted_of_whole_head(*first))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        _all_close(head(*second), _wanted_of_whole_head(*second))
+
+
+@pytest.mark.parametrize("axes", [(0, None, 0), (None, 0, None)], ids=["rows", "weights"])
+def test_vmap(front, axes):
+    def call(api, *x):
+        return (torch.vmap if api is tc else pytest.importorskip("jax").vmap)(
+            functools.partial(_whole_head, api), axes
+        )(*x)
+
+    both = uniform(2, 3, 8), uniform(2, 9, 8), torch.randint(9, (2, 3))
+    found = _several(front, call, *(x[0] if axis is None else x for x, axis in zip(both, axes, strict=True)))
+    for i in range(2):
+        inputs = [x[0 if axis is None else i] for x, axis in zip(both, axes, strict=True)]
+        _all_close([x[i] for x in found], _wanted_of_whole_head(*inputs))
 
 
 def test_labels_as_a_column(front):

@@ -60,7 +60,7 @@ def test_machine_code_at_real_sizes(check):
     check("machine_code")
 
 
-@pytest.mark.parametrize("name", ["jax_lowering", "jax_compiles"])
+@pytest.mark.parametrize("name", ["jax_lowering", "jax_head", "jax_compiles"])
 def test_jax_lowers_to_triton_calls(check, name):
     if not (find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin")):
         pytest.skip("needs JAX's CUDA plugin, which `make test` installs")

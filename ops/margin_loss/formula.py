@@ -128,7 +128,7 @@ def margin_cross_entropy_backward(xp: Arrays, options: BackwardOptions, *arrays:
         for grad in (upstream.grad_loss, upstream.grad_log_sum)
     )
     by_loss, gap = by_loss / upstream.divisor, others - batch.logit
-    log_sums = np.where(batch.labelled, batch.logit + _softplus(xp, gap), np.where(batch.counts, others, 0))
+    log_sums = np.where(batch.labelled, batch.logit + _softplus(xp, gap), np.where(batch.counts, others, -ABSENT))
     miss = np.exp(-_softplus(xp, -gap)) - options.forward.label_smoothing + batch.per_class  # 1 - softmax, and so on
     by_logit = np.where(batch.labelled, by_log_sum * np.exp(-_softplus(xp, gap)) - by_loss * miss, 0)
     slopes = target(np, batch.cosine, batch.margin, *options.forward.margin)

@@ -181,7 +181,8 @@ def loss_prepare_kernel(
         rest = tl.load(others + row)
         log_sum = tl.where(label >= 0, value * scale + _softplus(rest - value * scale), rest)
         by_loss, by_log_sum = _upstream(grads, divisor, row, counts, SHAPE)
-        tl.store(row_terms + 3 * row, tl.where(counts, log_sum, 0.0))
+        # A rule can raise an ignored row's logits above 0, and their exponentials must stay finite.
+        tl.store(row_terms + 3 * row, tl.where(counts, log_sum, 0.0 if rule_value is None else 1e30))
         tl.store(row_terms + 3 * row + 1, by_loss + by_log_sum)
         tl.store(row_terms + 3 * row + 2, by_loss * exact(problem.smoothing_per_class, SHAPE.real))
         if SHAPE.boosted:  # noqa: SIM102
