@@ -1,0 +1,37 @@
+"""What the loss modules work out for each training step: Partial FC's sample, and CurricularFace's `t`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+CURRICULUM_RATE = 0.01  # the share of `t` that each batch replaces
+
+
+def sample_size(classes: int, rate: float, rows: int) -> int:
+    """A sample has room for a class per row, so its size does not depend on the labels and the host need not wait."""
+    return torch.sym_min(classes, torch.sym_max(math.ceil(rate * classes), rows))
+
+
+def sampled(weight: Tensor, labels: Tensor, size: int, sub_centers: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The centres of `size` classes, the labels among them, and those classes in rising order.
+
+    They are the labels' classes and random others. `labels` are signed, of shape [B]. One that names no class is kept
+    as it is, so it names none in the sample either.
+    """
+    count, labels = weight.shape[0] // sub_centers, labels.long()
+    here = (labels >= 0) & (labels < count)
+    priority = torch.rand(count + 1, dtype=torch.float32, device=labels.device)
+    priority.scatter_(0, torch.where(here, labels, count), 2.0)
+    chosen = priority[:count].topk(size, sorted=False).indices.sort().values
+    centres = weight.unflatten(0, (count, sub_centers)).index_select(0, chosen).flatten(0, 1)
+    return centres, torch.where(here, torch.searchsorted(chosen, labels.contiguous()), labels), chosen
+
+
+def updated_curriculum(t: Tensor, label_cosines: Tensor, counted: Tensor) -> Tensor:
+    """`t`, moved towards the mean of the cosines where `counted` is true. A mean that is not finite leaves it.
+
+    A NaN cannot say whether its row has no label or a non-finite embedding, so the caller does: `labels >= 0`.
+    """
+    mean = torch.where(counted, label_cosines, 0).sum() / counted.sum()
+    return torch.where(mean.isfinite(), torch.lerp(t, mean.to(t.dtype), CURRICULUM_RATE), t)
