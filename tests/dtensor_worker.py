@@ -150,6 +150,48 @@ class Checks:
 
         self.sweep(Case("logits", lambda: [uniform(5, 6), uniform(6, 6), torch.tensor(3.0)], logits, 3))
 
+    def top_k(self):
+        torch.manual_seed(0)
+        embeddings, weight = uniform(5, 6), uniform(14, 6).requires_grad_()
+        expected = tc.cosine_top_k(embeddings, weight, 3, sub_centers=2)
+        for first, second in (([Shard(0)], [Shard(0)]), (None, [Shard(1)]), ([Partial()], None)):
+            given = spread(embeddings, self.line, first), spread(weight, self.line, second)
+            found = tc.cosine_top_k(*given, 3, sub_centers=2)
+            assert {isinstance(x, DTensor) for x in found} == {first is not None}
+            assert_close([*map(whole, found)], expected, **EXACT)
+
+    def sampled_curriculum(self):
+        """One computation over the mesh has one sample and one t, however the ranks are seeded."""
+        torch.manual_seed(0)
+        head = tc.nn.CurricularFaceLoss(40, 6, scale=4.0, sample_rate=0.25, dtype=torch.float64)
+        embeddings, weight, labels = uniform(5, 6), head.weight, torch.tensor([3, 39, 17, 3, 20])
+        head.weight = torch.nn.Parameter(spread(weight, self.grid, [Shard(0), Shard(1)]))
+        torch.manual_seed(self.rank)
+        given = [spread(x, self.grid, [Shard(0), Replicate()]) for x in (embeddings, labels[:, None])]
+        loss, stats = head(*given, return_stats=True)
+        loss.backward()
+        grad = whole(head.weight.grad)
+        chosen, t = grad.any(1).nonzero()[:, 0], torch.cosine_similarity(embeddings, weight[labels]).mean().item() / 100
+        local = torch.searchsorted(chosen, labels)
+        expected, among = tc.margin_cross_entropy(
+            embeddings, weight[chosen], local, scale=4.0, curriculum=t, return_stats=True
+        )
+        expected.backward()
+        assert len(chosen) == 10
+        actual = whole(loss), grad, whole(stats.rival), head.t.item()
+        assert_close(actual, (expected, weight.grad, chosen[among.rival], t), **EXACT)
+
+    def ddp(self):
+        """DDP overwrites t with rank 0's before each call, also between a call and its backward."""
+        torch.manual_seed(0)
+        plain = tc.nn.CurricularFaceLoss(7, 6, scale=4.0, dtype=torch.float64)
+        model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(plain))
+        (first, second), labels = uniform(2, 8, 6), torch.randint(7, (8,))
+        (model(first[self.rows], labels[self.rows]) + model(second[self.rows], labels[self.rows])).backward()
+        plain(first[:2], labels[:2])
+        plain(second[self.rows], labels[self.rows])
+        assert_close(model.module.t, plain.t, **EXACT)
+
     def second_derivatives(self):
         plain = uniform(5, 3).requires_grad_()
         for placement in (Shard(0), Replicate()):
@@ -187,6 +229,20 @@ class Checks:
         self._fsdp(tc.nn.ArcFaceLoss, self.grid, head_too=True)
         self._fsdp(tc.nn.CosFaceLoss, self.line, head_too=False, dtype=torch.bfloat16)
         self._fsdp(tc.nn.ArcFaceLoss, self.line, head_too=True, dtype=torch.bfloat16)
+        self._fsdp_curricular()
+
+    def _fsdp_curricular(self):
+        torch.manual_seed(0)
+        plain = tc.nn.CurricularFaceLoss(40, 6, scale=4.0, sample_rate=0.25, dtype=torch.float64)
+        model, embeddings, labels = fully_shard(copy.deepcopy(plain), mesh=self.line), uniform(8, 6), torch.arange(8)
+        results = []
+        for head in (model, plain):
+            torch.manual_seed(self.rank)
+            loss, stats = head(embeddings[self.rows], labels[self.rows], return_stats=True)
+            loss.backward()
+            results.append([loss, *stats, head.t, *head.top_k(embeddings[self.rows], 3)])
+        dist.all_reduce(plain.weight.grad)
+        assert_close([whole(model.weight.grad), *results[0]], [plain.weight.grad / RANKS, *results[1]], **EXACT)
 
     def _fsdp(self, loss, mesh, head_too, dtype=None):
         """7 classes of 3 centres: the shards are uneven, and cut through classes."""

@@ -14,7 +14,7 @@ WORKER = Path(__file__).with_name("dtensor_worker.py")
 @pytest.mark.slow
 def test_four_processes(tmp_path):
     checks = "placements unit_axes box_lists no_gather own_rows head errors second_derivatives compiled"
-    checks += " fsdp fsdp_beside_sharded_head"
+    checks += " top_k sampled_curriculum ddp fsdp fsdp_beside_sharded_head"
     run_checks(4, "gloo", tmp_path, checks, torchrun=False, worker=WORKER, CUDA_VISIBLE_DEVICES="")
 
 

@@ -1,6 +1,7 @@
-"""ArcFaceLoss and CosFaceLoss, and the recipes in docs/recipes.md."""
+"""The loss modules, and the recipes in docs/recipes.md."""
 
 import math
+import pickle
 import re
 from pathlib import Path
 
@@ -11,9 +12,8 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import tricaffe.torch as tc
-from tricaffe.torch.nn import _losses
 
-from .frontends import Largest
+from . import reference
 
 every_peer = pytest.mark.parametrize("name", ["ArcFaceLoss", "CosFaceLoss", "SubCenterArcFaceLoss"])
 both_losses = pytest.mark.parametrize("kind", [tc.nn.ArcFaceLoss, tc.nn.CosFaceLoss])
@@ -214,16 +214,136 @@ def test_autocast_and_a_gradient_scaler_train_float32_weights(dtype, device):
 
 
 @pytest.mark.parametrize("sub_centers", [1, 3])
-def test_predict_finds_the_top_class_without_the_whole_matrix(sub_centers, monkeypatch):
-    monkeypatch.setattr(_losses, "CHUNK_ELEMENTS", 1000)
+def test_top_k_and_predict(sub_centers):
     head, (embeddings, _) = tc.nn.ArcFaceLoss(203, 8, sub_centers=sub_centers).double(), batch(40)
-    head.weight.data[[7 * sub_centers, -1]] = embeddings.data[0]  # a tie between chunks
-    with Largest() as largest:
-        top = head.predict(embeddings)
-    cosines = F.cosine_similarity(embeddings[:, None], head.weight[None], dim=2)
-    assert torch.equal(top, cosines.argmax(1) // sub_centers) and top[0] == 7
-    assert 0 < largest.elements <= 1000
-    assert head.predict(embeddings[:0]).shape == (0,)
+    head.weight.data[[7 * sub_centers, -1]] = embeddings.data[0]  # a tie
+    cosines, classes = head.top_k(embeddings, 4)
+    torch.testing.assert_close((cosines, classes), reference.cosine_top_k(embeddings, head.weight, 4, sub_centers))
+    assert torch.equal(head.predict(embeddings), classes[:, 0]) and classes[0, :2].tolist() == [7, 202]
+    assert head.predict(embeddings[:0]).shape == (0,) and not cosines.requires_grad
+
+
+def test_a_nan_centre_hides_no_class_and_a_nan_embedding_has_none():
+    head = tc.nn.ArcFaceLoss(6, 8)
+    embeddings = head.weight.detach()[1:].clone()
+    head.weight.data[0, 3] = embeddings[2, 5] = math.nan
+    assert head.predict(embeddings).tolist() == [1, 2, -1, 4, 5]
+
+
+@both_losses
+@pytest.mark.parametrize("rule", [{"inter_top_k": 2, "inter_margin": 0.3}, {"inter_filter": 0.1}, {"curriculum": 0.4}])
+def test_rules_and_stats_with_labels_as_a_column(kind, rule):
+    head, (embeddings, labels) = kind(5, 8, 0.2, scale=4.0, **rule).double(), batch()
+    margins = {"margin": 0.2} if kind is tc.nn.ArcFaceLoss else {"margin": 0.0, "cos_margin": 0.2}
+    loss, stats = head(embeddings, labels[:, None], return_stats=True)
+    expected = reference.margin_cross_entropy(embeddings, head.weight, labels, scale=4.0, **margins, **rule)
+    assert_same_training(loss, expected, embeddings, head.weight)
+    stats = stats.label_cosine, stats.rival_cosine, stats.rival
+    torch.testing.assert_close(stats, reference.stats(embeddings, head.weight, labels))
+
+
+@pytest.mark.parametrize(("name", "picks"), [("inter_margin", 2), ("curriculum", 0)])
+def test_a_rules_schedule_compiles_nothing(name, picks):
+    torch.compiler.reset()
+    head, (embeddings, labels) = tc.nn.CosFaceLoss(5, 8, inter_top_k=picks).double(), batch()
+    compiled = torch.compile(head, fullgraph=True, backend="eager")
+    for step in range(3):
+        setattr(head, name, step / 5)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            loss = compiled(embeddings, labels)
+        rule = {"inter_top_k": picks, name: step / 5}
+        expected = tc.margin_cross_entropy(embeddings, head.weight, labels, 0.0, cos_margin=0.35, **rule)
+        torch.testing.assert_close(loss, expected)
+    head.inter_top_k, head.curriculum = 0, None
+    expected = tc.margin_cross_entropy(embeddings, head.weight, labels, 0.0, cos_margin=0.35)
+    torch.testing.assert_close(compiled(embeddings, labels), expected)
+
+
+@pytest.mark.parametrize(("rate", "size", "compiled"), [(0.25, 10, False), (0.01, 6, False), (0.25, 10, True)])
+def test_a_sampled_step_is_the_loss_over_its_classes(rate, size, compiled):
+    torch.compiler.reset()
+    options = {"scale": 4.0, "sub_centers": 2, "label_smoothing": 0.1, "inter_top_k": 2}
+    head, (embeddings, _) = tc.nn.ArcFaceLoss(40, 8, sample_rate=rate, **options).double(), batch()
+    call = torch.compile(head, fullgraph=True, backend="aot_eager") if compiled else head
+    labels, samples = torch.tensor([39, 7, -1, 7, 0, 22]), set()
+    for _ in range(3):
+        loss, stats = call(embeddings, labels[:, None].short(), return_stats=True)
+        grads = torch.autograd.grad(loss, (embeddings, head.weight))
+        chosen = grads[1].view(40, -1).any(1).nonzero()[:, 0]
+        samples.add(tuple(classes := chosen.tolist()))
+        local = torch.tensor([-1 if label < 0 else classes.index(label) for label in labels])
+        centres = head.weight.view(40, 2, 8)[chosen].flatten(0, 1)
+        expected = reference.margin_cross_entropy(embeddings, centres, local, **options)
+        torch.testing.assert_close((loss, grads), (expected, torch.autograd.grad(expected, (embeddings, head.weight))))
+        *cosines, rival = reference.stats(embeddings, centres, local, 2)
+        torch.testing.assert_close(list(stats), [*cosines, chosen[rival]], equal_nan=True)
+    assert {len(x) for x in samples} == {size} and len(samples) > 1
+    whole = reference.margin_cross_entropy(embeddings, head.weight, labels, **options)
+    torch.testing.assert_close(head.eval()(embeddings, labels), whole)
+
+
+def test_a_bad_label_in_a_sampled_step(request):
+    head, labels = (
+        tc.nn.CosFaceLoss(40, 8, sample_rate=0.1, reduction="none"),
+        torch.tensor([39, 41], dtype=torch.uint8),
+    )
+    with pytest.raises(ValueError, match="below 40, got 41 in row 1"):
+        head(torch.randn(2, 8), labels)
+    request.getfixturevalue("unchecked")
+    losses, stats = head(torch.randn(2, 8), labels, return_stats=True)
+    assert losses.isnan().tolist() == (stats.rival == -1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_curricularface_updates_t_before_each_use(compiled):
+    torch.compiler.reset()
+    head = tc.nn.CurricularFaceLoss(5, 8, scale=4.0, dtype=torch.float64)
+    call = torch.compile(head, fullgraph=True, backend="aot_eager") if compiled else head
+    assert head.t == 0 and list(head.state_dict()) == ["weight", "t"]
+    head.t.fill_(t := 0.3)
+    ours = theirs = 0
+    for training in (False, True, True):  # one backward for all
+        embeddings, labels = batch()
+        labels[1] = -1
+        if training:
+            t = 0.99 * t + 0.01 * reference.stats(embeddings, head.weight, labels)[0].nanmean().item()
+        ours = ours + (call if training else head).train(training)(embeddings, labels)
+        theirs = theirs + reference.margin_cross_entropy(embeddings, head.weight, labels, scale=4.0, curriculum=t)
+        assert head.t.item() == pytest.approx(t, rel=1e-12)
+    assert_same_training(ours, theirs, embeddings, head.weight)
+
+
+def test_a_batch_without_a_finite_mean_leaves_t():
+    head, embeddings = tc.nn.CurricularFaceLoss(5, 8), torch.randn(3, 8)
+    head.t.fill_(0.25)
+    head(embeddings, torch.tensor([-1, -1, -1]))
+    head(embeddings[:0], torch.arange(0))
+    embeddings[1, 0] = math.inf
+    head(embeddings, torch.tensor([0, 1, 2]))
+    assert head.t == 0.25
+    head(embeddings, torch.tensor([0, -1, 2]))
+    assert 0 < abs(head.t - 0.25) < 0.02
+
+
+def test_t_stays_float32_and_is_reset():
+    head = tc.nn.CurricularFaceLoss(5, 8, dtype=torch.float16)
+    head.t.fill_(0.3)
+    torch.nn.Sequential(head).bfloat16().half()
+    assert (head.weight.dtype, head.t.dtype) == (torch.float16, torch.float32) and head.t == torch.tensor(0.3)
+    head.reset_parameters()
+    assert head.t == 0 and head.to("meta", torch.bfloat16).t.is_meta
+
+
+@both_losses
+def test_a_pickle_from_before_the_rules(kind):
+    head, (embeddings, labels) = kind(5, 8).double(), batch()
+    shown, expected = repr(head), head(embeddings, labels)
+    for name in ("inter_top_k", "inter_margin", "inter_filter", "curriculum", "sample_rate"):
+        delattr(head, name)
+        head._twins.pop(name, None)
+        head._options = tuple(x for x in head._options if x != name)
+    old = pickle.loads(pickle.dumps(head))
+    assert repr(old) == shown and old(embeddings, labels) == expected
 
 
 def test_evaluation_tells_close_classes_apart_under_autocast():
@@ -242,6 +362,12 @@ def test_evaluation_tells_close_classes_apart_under_autocast():
         (lambda: tc.nn.ArcFaceLoss(0, 8), ValueError, "num_classes must be from 1"),
         (lambda: tc.nn.ArcFaceLoss(5, 8.0), TypeError, "embedding_size must be an integer"),
         (lambda: tc.nn.ArcFaceLoss(5, 8, reduction="max"), ValueError, "reduction must be one of"),
+        (lambda: tc.nn.ArcFaceLoss(5, 8, inter_top_k=2, inter_filter=0.4), ValueError, "at most one rule"),
+        (lambda: tc.nn.CosFaceLoss(5, 8, inter_margin=3.4), ValueError, "degrees"),
+        (lambda: tc.nn.CosFaceLoss(5, 8, sample_rate=0), ValueError, "sample_rate must be above 0"),
+        (lambda: tc.nn.CosFaceLoss(5, 8, sample_rate=0.5)(torch.ones(2, 8), torch.ones(2)), TypeError, "labels must"),
+        (lambda: setattr(tc.nn.CurricularFaceLoss(5, 8), "curriculum", 0.2), AttributeError, "from t"),
+        (lambda: tc.nn.CosFaceLoss(5, 8).top_k(torch.ones(2, 8), 6), ValueError, "k must be at most"),
         (lambda: tc.nn.CosFaceLoss(5, 8, sub_centers=0), ValueError, "sub_centers must be from 1"),
         (lambda: tc.nn.CosFaceLoss(5, 8, dtype=torch.int32), TypeError, "weight must have one of the types"),
         (lambda: tc.nn.CosFaceLoss(5, 8).predict(torch.ones(2, 9)), ValueError, r"embeddings must have shape \[B, 8\]"),

@@ -120,7 +120,7 @@ class Embedder(torch.nn.Module):
         return self.backbone(x)
 
 
-@pytest.mark.parametrize("kind", [tc.nn.ArcFaceLoss, tc.nn.CosFaceLoss])
+@pytest.mark.parametrize("kind", [tc.nn.ArcFaceLoss, tc.nn.CosFaceLoss, tc.nn.CurricularFaceLoss])
 @pytest.mark.parametrize("learnt", [False, True])
 def test_a_model_that_holds_a_loss_scripts(kind, learnt):
     margins = {name: torch.nn.Parameter(torch.tensor(0.2)) for name in ("margin", "scale") if learnt}

@@ -44,6 +44,12 @@ class Movable(torch.nn.Module):
     def _moving(self, convert: Any) -> None:
         """`convert` is what each parameter goes through."""
 
+    def _moved(self, buffers: dict[str, torch.Tensor]) -> None:
+        """`buffers` are the module's own, as they were before."""
+
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         self._moving(fn)
-        return super()._apply(fn, *args, **kwargs)
+        buffers = dict(self.named_buffers(recurse=False))
+        result = super()._apply(fn, *args, **kwargs)
+        self._moved(buffers)
+        return result

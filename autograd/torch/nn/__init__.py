@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from ._layers import AngularMargin, BucketOneHot, CaffeRoIAlign, CosinAddm, Power, RoIAlign, RoIAlignRotated, Tile
-from ._losses import ArcFaceLoss, CosFaceLoss
+from ._losses import ArcFaceLoss, CosFaceLoss, CurricularFaceLoss
 from ._sharded import ShardedArcFaceLoss
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ __all__ = [
     "CaffeRoIAlign",
     "CosFaceLoss",
     "CosinAddm",
+    "CurricularFaceLoss",
     "MultiScaleRoIAlign",
     "Power",
     "RoIAlign",

@@ -87,7 +87,7 @@ class MarginLayer(Layer, Movable):
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._scheduled:
             super().__setattr__(name, value)
-        elif isinstance(value, Tensor):
+        elif isinstance(value, Tensor) or (value is None and name == "curriculum"):
             super().__setattr__(name, value)
             self._twins.pop(name, None)
         else:

@@ -3,19 +3,24 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from tricaffe.ops import checks
+from tricaffe.ops.margin import spec as margin_spec
+from tricaffe.ops.margin_loss import head
 from tricaffe.ops.margin_loss import spec as loss_spec
 
 from .. import _dtensor
-from .._framework import XP, describe
-from .._functions import margin_cross_entropy
+from .._framework import XP, describe, is_portable
+from .._functions import autocast_type, cosine_top_k
 from ._base import MarginLayer
+from ._sampling import sample_size, sampled, updated_curriculum
 
-CHUNK_ELEMENTS = 2**22  # the most cosines, and the most normalised weights, that `predict` holds at once
+_NO_RULE = {"inter_top_k": 0, "inter_margin": 0.06, "inter_filter": 0.0, "curriculum": None}
+_INPUTS = ("embeddings", "weight", "labels", "margin", "cos_margin", "scale", "inter_margin", "curriculum")
 
 
 class _MarginLoss(MarginLayer):
@@ -27,9 +32,21 @@ class _MarginLoss(MarginLayer):
         sub_centers: int
         label_smoothing: float
         reduction: str
+        inter_top_k: int
+        inter_margin: float | Tensor
+        inter_filter: float
+        curriculum: float | Tensor | None
+        sample_rate: float
+
+    _scheduled: ClassVar[dict[str, Callable[[str, float], float]]] = MarginLayer._scheduled | {
+        "inter_margin": margin_spec.angle,
+        "curriculum": checks.real,
+    }
 
     def __init__(self, device: torch.device | str | None, dtype: torch.dtype | None, **options: Any) -> None:
         super().__init__(**options)
+        head.rule(self.inter_top_k, self.inter_margin, self.inter_filter, self.curriculum)
+        _checked_rate(self.sample_rate)
         most_classes = loss_spec.MOST_CENTRES // self.sub_centers
         for name, most in (("num_classes", most_classes), ("embedding_size", loss_spec.MOST_DEPTH)):
             checks.within(name, checks.integer(name, options[name]), 1, most)
@@ -39,6 +56,13 @@ class _MarginLoss(MarginLayer):
         self._move_twins(weight.device)
         self.reset_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "sample_rate" not in state:  # pickled before these options existed
+            for name, value in (_NO_RULE | {"sample_rate": 1.0}).items():
+                setattr(self, name, value)
+                self._options += (name,)
+
     def reset_parameters(self) -> None:
         """Draw the centres from N(0, 0.01²), as insightface does."""
         torch.nn.init.normal_(self.weight, std=0.01)
@@ -46,32 +70,18 @@ class _MarginLoss(MarginLayer):
     def logits(self, embeddings: Tensor) -> Tensor:
         """scale · cosine for every class, with no margin: [B, num_classes], in float32 or float64."""
         self._check(embeddings)
-        return self._locally(self._logits, embeddings, self._value("scale", embeddings))
+        inputs = embeddings, self.weight, self._value("scale", embeddings)
+        # Outside `forward`, FSDP leaves the weight a DTensor.
+        return _dtensor.locally(lambda *parts: [self._logits(*parts)], ("embeddings", "weight", "scale"), inputs)[0]
 
-    @torch.no_grad()
-    def predict(self, embeddings: Tensor) -> Tensor:
-        """Each row's nearest class, found chunk by chunk. The first wins a tie."""
+    def top_k(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
+        """(cosines, classes), each [B, k]: every row's nearest classes, as `cosine_top_k` finds them."""
         self._check(embeddings)
-        return self._locally(self._nearest, embeddings)
+        return cosine_top_k(embeddings, self.weight, k, sub_centers=self.sub_centers)
 
-    def _locally(self, method: Callable[..., Tensor], embeddings: Tensor, *scale: float | Tensor) -> Tensor:
-        """Outside `forward`, FSDP leaves the weight a DTensor."""
-        inputs, names = (embeddings, self.weight, *scale), ("embeddings", "weight", "scale")
-        return _dtensor.locally(lambda *parts: [method(*parts)], names[: len(inputs)], inputs)[0]
-
-    def _logits(self, embeddings: Tensor, weight: Tensor, scale: float | Tensor) -> Tensor:
-        return self._cosines(self._directions(embeddings), weight) * scale
-
-    def _nearest(self, embeddings: Tensor, weight: Tensor) -> Tensor:
-        directions = self._directions(embeddings)
-        step = max(CHUNK_ELEMENTS // (max(directions.shape) * self.sub_centers), 1)
-        best = directions.new_full(directions.shape[:1], -torch.inf)
-        top = torch.zeros_like(best, dtype=torch.int64)
-        for chunk, centres in enumerate(weight.split(step * self.sub_centers)):
-            cosine, index = self._cosines(directions, centres).max(1)
-            top = torch.where(cosine > best, index + chunk * step, top)
-            best = torch.fmax(cosine, best)
-        return top
+    def predict(self, embeddings: Tensor) -> Tensor:
+        """Each row's nearest class. The first wins a tie, and a non-finite embedding gets -1."""
+        return self.top_k(embeddings)[1][:, 0]
 
     def _check(self, embeddings: Tensor) -> None:
         described = describe(checks.array(XP, "embeddings", embeddings))
@@ -80,22 +90,85 @@ class _MarginLoss(MarginLayer):
         if embeddings.device != self.weight.device:
             raise ValueError(f"embeddings must be on weight's device, {self.weight.device}, got {embeddings.device}")
 
-    def _directions(self, embeddings: Tensor) -> Tensor:
-        real = torch.float64 if torch.float64 in (embeddings.dtype, self.weight.dtype) else torch.float32
-        return normalize(embeddings.to(real))
-
-    def _cosines(self, directions: Tensor, centres: Tensor) -> Tensor:
+    def _logits(self, embeddings: Tensor, weight: Tensor, scale: float | Tensor) -> Tensor:
+        real = torch.float64 if torch.float64 in (embeddings.dtype, weight.dtype) else torch.float32
         # Cosines rounded to 16 bits tie far too often to rank many classes.
-        with torch.autocast(directions.device.type, enabled=False):
-            cosines = directions @ normalize(centres.to(directions.dtype)).T
-        sizes = centres.shape[0] // self.sub_centers, self.sub_centers  # ONNX cannot infer a size in an empty batch
-        return cosines if self.sub_centers == 1 else cosines.unflatten(1, sizes).max(2).values
+        with torch.autocast(embeddings.device.type, enabled=False):
+            cosines = normalize(embeddings.to(real)) @ normalize(weight.to(real)).T
+        sizes = weight.shape[0] // self.sub_centers, self.sub_centers  # ONNX cannot infer a size in an empty batch
+        return (cosines if self.sub_centers == 1 else cosines.unflatten(1, sizes).max(2).values) * scale
+
+    def _loss(
+        self,
+        embeddings: Tensor,
+        labels: Tensor,
+        margins: tuple[float | Tensor, float | Tensor],
+        form: margin_spec.Options,
+        return_stats: bool,
+    ) -> Any:
+        """`margins` are those of the angle and of the cosine."""
+        options = loss_spec.options(
+            *form, self.sub_centers, self.label_smoothing, self.reduction, autocast_type(embeddings)
+        )
+        mesh = getattr(embeddings, "device_mesh", None)
+
+        def on_plain_tensors(embeddings: Tensor, weight: Tensor, labels: Tensor, *values: Any) -> list[Tensor]:
+            inputs = loss_spec.inputs(XP, embeddings, weight, labels, margin_spec.Values(*values[:3]))
+            inputs, chosen = self._sampled(inputs, mesh)
+            inputs, rule = self._ruled(inputs, *values[3:])
+            result = head.loss(XP, inputs, options, rule, self.reduction, return_stats)
+            if not return_stats:
+                return [result]
+            loss, (own, rival_cosine, rival) = result
+            return [loss, own, rival_cosine, rival if chosen is None else torch.where(rival < 0, -1, chosen[rival])]
+
+        values = [self._value(name, embeddings) for name in ("scale", "inter_margin", "curriculum")]
+        loss, *stats = _dtensor.locally(on_plain_tensors, _INPUTS, (embeddings, self.weight, labels, *margins, *values))
+        return (loss, head.Stats(*stats)) if stats else loss
+
+    def _sampled(self, inputs: loss_spec.Inputs, mesh: Any) -> tuple[loss_spec.Inputs, Tensor | None]:
+        """The inputs over this step's classes, and those classes, unless they are all."""
+        if _checked_rate(self.sample_rate) == 1 or not self.training:
+            return inputs, None
+        loss_spec.check_operands(describe(inputs.embeddings), describe(inputs.weight), self.sub_centers)
+        classes, rows = inputs.weight.shape[0] // self.sub_centers, inputs.embeddings.shape[0]
+        if (size := sample_size(classes, self.sample_rate, rows)) == classes:
+            return inputs, None
+        labels = _checked_labels(inputs, classes)
+        weight, labels, chosen = sampled(inputs.weight, labels, size, self.sub_centers, mesh)
+        return inputs._replace(weight=weight, labels=labels), chosen
+
+    def _ruled(
+        self, inputs: loss_spec.Inputs, inter_margin: float | Tensor, curriculum: float | Tensor | None
+    ) -> tuple[loss_spec.Inputs, head.Rule]:
+        return inputs, head.rule(self.inter_top_k, inter_margin, self.inter_filter, curriculum)
+
+
+def _checked_rate(rate: float) -> float:
+    if not 0 < checks.real("sample_rate", rate) <= 1:
+        raise ValueError(f"sample_rate must be above 0 and at most 1, got {rate}")
+    return rate
+
+
+def _checked_labels(inputs: loss_spec.Inputs, classes: int) -> Tensor:
+    """Signed labels. The op checks them too, but it sees only their places in the sample."""
+    labels, device = inputs.labels, inputs.weight.device
+    checks.dtype("labels", describe(labels), checks.INTEGERS)
+    checks.shape("labels", describe(labels), inputs.embeddings.shape[0])
+    if labels.device != device:
+        raise ValueError(f"labels must be on weight's device, {device}, got {labels.device}")
+    readable = not (torch.compiler.is_compiling() or is_portable() or labels.is_meta) and type(labels) is Tensor
+    if readable and checks.value_checks_on(default=labels.is_cpu):
+        margin_spec.verify_labels(np.from_dlpack(labels.cpu()), classes)
+    return margin_spec.signed_labels(XP, labels, classes)
 
 
 class ArcFaceLoss(_MarginLoss):
     """`margin_cross_entropy` with its own `weight`, of shape [num_classes · sub_centers, embedding_size].
 
-    `margin` is in radians. It, `cos_margin` and `scale` may be assigned during training, and nothing recompiles.
+    `margin` is in radians. It, `cos_margin`, `scale`, `inter_margin` and `curriculum` may be assigned during training,
+    and nothing recompiles. With `sample_rate` below 1, a training step uses the batch's classes and random others, that
+    share of all (Partial FC).
     """
 
     if TYPE_CHECKING:  # hidden from TorchScript
@@ -116,6 +189,11 @@ class ArcFaceLoss(_MarginLoss):
         sub_centers: int = 1,
         label_smoothing: float = 0.0,
         reduction: str = "mean",
+        inter_top_k: int = 0,
+        inter_margin: float | Tensor = 0.06,
+        inter_filter: float = 0.0,
+        curriculum: float | Tensor | None = None,
+        sample_rate: float = 1.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -133,6 +211,11 @@ class ArcFaceLoss(_MarginLoss):
             sub_centers=sub_centers,
             label_smoothing=label_smoothing,
             reduction=reduction,
+            inter_top_k=inter_top_k,
+            inter_margin=inter_margin,
+            inter_filter=inter_filter,
+            curriculum=curriculum,
+            sample_rate=sample_rate,
         )
 
     @torch.jit.unused
@@ -143,27 +226,92 @@ class ArcFaceLoss(_MarginLoss):
         *,
         margin: float | Tensor | None = None,
         cos_margin: float | Tensor | None = None,
-    ) -> Tensor:
-        """A margin given here, one value or one per row, stands in for the module's during this call."""
-        return margin_cross_entropy(
-            embeddings,
-            self.weight,
-            labels,
-            self._value("margin", embeddings, margin),
-            cos_margin=self._value("cos_margin", embeddings, cos_margin),
-            scale=self._value("scale", embeddings),
-            fallback=self.fallback,
-            straight_through=self.straight_through,
-            sub_centers=self.sub_centers,
-            label_smoothing=self.label_smoothing,
-            reduction=self.reduction,
+        return_stats: bool = False,
+    ) -> Any:
+        """The loss, or (loss, stats). A margin given here, one value or one per row, stands in for the module's."""
+        margins = self._value("margin", embeddings, margin), self._value("cos_margin", embeddings, cos_margin)
+        form = margin_spec.Options(self.fallback, self.straight_through)
+        return self._loss(embeddings, labels, margins, form, return_stats)
+
+
+class CurricularFaceLoss(ArcFaceLoss):
+    """`ArcFaceLoss` whose `curriculum` is the buffer `t`, a running mean of the labels' cosines.
+
+    In training mode each call first updates `t`. It stays float32 when the module is cast to 16 bits.
+    """
+
+    if TYPE_CHECKING:  # hidden from TorchScript
+        t: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        embedding_size: int,
+        margin: float | Tensor = 0.5,
+        *,
+        cos_margin: float | Tensor = 0.0,
+        scale: float | Tensor = 64.0,
+        fallback: str = "linear",
+        straight_through: bool = False,
+        sub_centers: int = 1,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        sample_rate: float = 1.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            num_classes,
+            embedding_size,
+            margin,
+            cos_margin=cos_margin,
+            scale=scale,
+            fallback=fallback,
+            straight_through=straight_through,
+            sub_centers=sub_centers,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            sample_rate=sample_rate,
+            device=device,
+            dtype=dtype,
         )
+        self._options = tuple(name for name in self._options if name not in _NO_RULE)
+        self.register_buffer(
+            "t", self.weight.new_zeros((), dtype=torch.promote_types(self.weight.dtype, torch.float32))
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "curriculum" and value is not None:
+            raise AttributeError("CurricularFaceLoss takes its curriculum from t: call t.fill_(), or use ArcFaceLoss")
+        super().__setattr__(name, value)
+
+    def reset_parameters(self) -> None:
+        """Draw the centres anew, and set `t` to 0."""
+        super().reset_parameters()
+        if hasattr(self, "t"):  # not yet while the module is built
+            self.t.zero_()
+
+    def _moved(self, buffers: dict[str, Tensor]) -> None:
+        if self.t.itemsize < 4:  # 16 bits would round most updates away
+            self.t = buffers["t"].to(self.t.device, torch.float32)
+
+    def _ruled(
+        self, inputs: loss_spec.Inputs, inter_margin: float | Tensor, curriculum: float | Tensor | None
+    ) -> tuple[loss_spec.Inputs, head.Rule]:
+        """The loss never gets the buffer itself, which the next call, or DDP, may overwrite before backward."""
+        if not self.training:
+            return super()._ruled(inputs, inter_margin, self.t.clone())
+        cosines, bounds = head.label_cosines(XP, inputs, self.sub_centers)
+        counted = margin_spec.signed_labels(XP, inputs.labels, self.num_classes) >= 0
+        t = updated_curriculum(self.t, cosines, counted)
+        self.t.copy_(t)
+        return super()._ruled(inputs._replace(bounds=bounds), inter_margin, t)
 
 
 class CosFaceLoss(_MarginLoss):
     """As `ArcFaceLoss`, but `margin` is taken off the label's cosine, and no angle is added."""
 
-    _scheduled: ClassVar[dict[str, Callable[[str, float], float]]] = {"margin": checks.real, "scale": checks.real}
+    _scheduled: ClassVar[dict[str, Callable[[str, float], float]]] = _MarginLoss._scheduled | {"margin": checks.real}
 
     def __init__(
         self,
@@ -175,6 +323,11 @@ class CosFaceLoss(_MarginLoss):
         sub_centers: int = 1,
         label_smoothing: float = 0.0,
         reduction: str = "mean",
+        inter_top_k: int = 0,
+        inter_margin: float | Tensor = 0.06,
+        inter_filter: float = 0.0,
+        curriculum: float | Tensor | None = None,
+        sample_rate: float = 1.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -189,6 +342,11 @@ class CosFaceLoss(_MarginLoss):
             sub_centers=sub_centers,
             label_smoothing=label_smoothing,
             reduction=reduction,
+            inter_top_k=inter_top_k,
+            inter_margin=inter_margin,
+            inter_filter=inter_filter,
+            curriculum=curriculum,
+            sample_rate=sample_rate,
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -200,17 +358,9 @@ class CosFaceLoss(_MarginLoss):
         return self.margin
 
     @torch.jit.unused
-    def forward(self, embeddings: Tensor, labels: Tensor, *, margin: float | Tensor | None = None) -> Tensor:
-        """A margin given here, one value or one per row, stands in for the module's during this call."""
-        return margin_cross_entropy(
-            embeddings,
-            self.weight,
-            labels,
-            0.0,
-            cos_margin=self._value("margin", embeddings, margin),
-            scale=self._value("scale", embeddings),
-            fallback="none",
-            sub_centers=self.sub_centers,
-            label_smoothing=self.label_smoothing,
-            reduction=self.reduction,
-        )
+    def forward(
+        self, embeddings: Tensor, labels: Tensor, *, margin: float | Tensor | None = None, return_stats: bool = False
+    ) -> Any:
+        """The loss, or (loss, stats). A margin given here, one value or one per row, stands in for the module's."""
+        margins = 0.0, self._value("margin", embeddings, margin)
+        return self._loss(embeddings, labels, margins, margin_spec.Options("none", False), return_stats)

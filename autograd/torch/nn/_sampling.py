@@ -1,6 +1,7 @@
 """What the loss modules work out for each training step: Partial FC's sample, and CurricularFace's `t`."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +14,22 @@ def sample_size(classes: int, rate: float, rows: int) -> int:
     return torch.sym_min(classes, torch.sym_max(math.ceil(rate * classes), rows))
 
 
-def sampled(weight: Tensor, labels: Tensor, size: int, sub_centers: int) -> tuple[Tensor, Tensor, Tensor]:
+def sampled(
+    weight: Tensor, labels: Tensor, size: int, sub_centers: int, mesh: Any = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The centres of `size` classes, the labels among them, and those classes in rising order.
 
     They are the labels' classes and random others. `labels` are signed, of shape [B]. One that names no class is kept
-    as it is, so it names none in the sample either.
+    as it is, so it names none in the sample either. The ranks of a device `mesh` all get one sample.
     """
     count, labels = weight.shape[0] // sub_centers, labels.long()
     here = (labels >= 0) & (labels < count)
     priority = torch.rand(count + 1, dtype=torch.float32, device=labels.device)
-    priority.scatter_(0, torch.where(here, labels, count), 2.0)
+    if mesh is not None:
+        from torch.distributed.tensor import DTensor, Partial  # slow to import
+
+        priority = DTensor.from_local(priority, mesh, [Partial("max")] * mesh.ndim).full_tensor()
+    priority = priority.scatter(0, torch.where(here, labels, count), 2.0)
     chosen = priority[:count].topk(size, sorted=False).indices.sort().values
     centres = weight.unflatten(0, (count, sub_centers)).index_select(0, chosen).flatten(0, 1)
     return centres, torch.where(here, torch.searchsorted(chosen, labels.contiguous()), labels), chosen
