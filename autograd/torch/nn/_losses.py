@@ -116,7 +116,7 @@ class _MarginLoss(MarginLayer):
             inputs = loss_spec.inputs(XP, embeddings, weight, labels, margin_spec.Values(*values[:3]))
             inputs, chosen = self._sampled(inputs, mesh)
             inputs, rule = self._ruled(inputs, *values[3:])
-            result = head.loss(XP, inputs, options, rule, self.reduction, return_stats)
+            result: Any = head.loss(XP, inputs, options, rule, self.reduction, return_stats)
             if not return_stats:
                 return [result]
             loss, (own, rival_cosine, rival) = result
@@ -304,7 +304,7 @@ class CurricularFaceLoss(ArcFaceLoss):
         cosines, bounds = head.label_cosines(XP, inputs, self.sub_centers)
         counted = margin_spec.signed_labels(XP, inputs.labels, self.num_classes) >= 0
         t = updated_curriculum(self.t, cosines, counted)
-        self.t.copy_(t)
+        self.t.view(1).copy_(t)  # compiled, PyTorch 2.11 drops a write to a 0-d float64 tensor
         return super()._ruled(inputs._replace(bounds=bounds), inter_margin, t)
 
 

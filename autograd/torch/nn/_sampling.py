@@ -11,7 +11,7 @@ CURRICULUM_RATE = 0.01  # the share of `t` that each batch replaces
 
 def sample_size(classes: int, rate: float, rows: int) -> int:
     """A sample has room for a class per row, so its size does not depend on the labels and the host need not wait."""
-    return torch.sym_min(classes, torch.sym_max(math.ceil(rate * classes), rows))
+    return min(classes, max(math.ceil(rate * classes), rows))
 
 
 def sampled(
