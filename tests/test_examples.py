@@ -40,8 +40,11 @@ def test_detector(tmp_path):
 
 def test_arcface(tmp_path):
     output = run("arcface.py", tmp_path)
-    fused, unfused = figures("accuracy", output)
+    fused, unfused = figures("held-out accuracy", output)
     assert min(fused, unfused) > 90
+    first, *_, last = figures("training accuracy", output)
+    assert first < 30 and last > 90
+    assert 90 < figures("precision", output)[0] < figures("hit rate", output)[0]
     assert figures("curves", output)[0] < 1e-3
     assert (tmp_path / "out" / "arcface.png").stat().st_size > 0
 

@@ -130,7 +130,7 @@ def test_the_schedule_and_evaluation_recipes(recipes):
     assert recipes["history"] == pytest.approx(expected, rel=1e-5)
     cosines = F.cosine_similarity(embeddings[:, None], weight[None], dim=2)
     torch.testing.assert_close(recipes["logits"] / 64, cosines)
-    assert torch.equal(recipes["top"], cosines.argmax(1))
+    assert torch.equal(recipes["top"], cosines.argmax(1)) and torch.equal(recipes["top_5"], cosines.topk(5).indices)
 
 
 def test_every_option_reaches_the_function(device):

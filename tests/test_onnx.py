@@ -146,21 +146,19 @@ def test_logits(dynamo):
 class Nearest(Logits):
     def forward(self, inputs):
         embeddings, gallery = inputs
-        searches = *self.heads[0].top_k(embeddings, 3), *tc.cosine_top_k(embeddings, gallery, 4)
-        return [*searches, self.heads[1].predict(embeddings)]
+        return [*tc.cosine_top_k(embeddings, gallery, 4), self.heads[0].predict(embeddings)]
 
 
 @both_exporters
 def test_top_k(dynamo):
-    model = Nearest()
-    exported = Exported(model, [torch.randn(3, 8), torch.randn(6, 8)], [(0,), (0,)], dynamo)
+    model, opset = Nearest(), {} if dynamo else {"opset_version": 13}
+    exported = Exported(model, [torch.randn(3, 8), torch.randn(6, 8)], [(0,), (0,)], dynamo, **opset)
     for rows, classes in ((7, 30), (1, 4), (0, 5)):
         x, gallery = torch.randn(rows, 8), torch.randn(classes, 8)
         gallery[0], gallery[1], gallery[3], x[2:3] = torch.nan, *torch.eye(8)[[0, 0]], torch.nan  # with a tie
         expected = [
-            *reference.cosine_top_k(x, model.heads[0].weight, 3, 3),
             *reference.cosine_top_k(x, gallery, 4),
-            reference.cosine_top_k(x, model.heads[1].weight)[1][:, 0],
+            reference.cosine_top_k(x, model.heads[0].weight, sub_centers=3)[1][:, 0],
         ]
         expected = [y.float() if y.is_floating_point() else y for y in expected]
         torch.testing.assert_close(exported([x, gallery]), expected, equal_nan=True)

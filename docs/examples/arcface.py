@@ -1,5 +1,7 @@
 """Train digit embeddings twice from the same start, with the fused ArcFace loss and the plain formula, and plot both.
 
+The fused run also reports its accuracy as it trains, and then retrieves each held-out digit's nearest training digits.
+
 python docs/examples/arcface.py [--quick] [--out DIRECTORY]    (needs matplotlib, scikit-learn and tqdm)
 """
 
@@ -17,7 +19,7 @@ from tqdm import tqdm
 import tricaffe.torch as tc
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MARGIN, SCALE, BATCH, HELD_OUT = 0.5, 16.0, 128, 360
+MARGIN, SCALE, BATCH, HELD_OUT, NEIGHBOURS = 0.5, 16.0, 128, 360, 5
 
 
 def unfused_loss(embeddings: Tensor, weight: Tensor, labels: Tensor, margin: float) -> Tensor:
@@ -27,6 +29,13 @@ def unfused_loss(embeddings: Tensor, weight: Tensor, labels: Tensor, margin: flo
     angle = own.clamp(-1 + 1e-7, 1 - 1e-7).acos() + margin
     moved = torch.where(angle < math.pi, angle.cos(), own - margin * math.sin(margin))
     return F.cross_entropy(SCALE * cosines.scatter(1, labels[:, None], moved), labels)
+
+
+def retrieve(queries: Tensor, query_labels: Tensor, gallery: Tensor, gallery_labels: Tensor) -> None:
+    """The gallery stands where the class centres usually do."""
+    _, nearest = tc.cosine_top_k(queries, gallery, NEIGHBOURS)
+    hits = gallery_labels[nearest] == query_labels[:, None]
+    print(f"Top {NEIGHBOURS}: precision {hits.float().mean():.1%}, hit rate {hits.any(1).float().mean():.1%}")
 
 
 def train(images: Tensor, labels: Tensor, steps: int, name: str) -> list[float]:
@@ -42,15 +51,22 @@ def train(images: Tensor, labels: Tensor, steps: int, name: str) -> list[float]:
         batch = training[torch.randperm(len(training))[:BATCH]]
         embeddings = backbone(images[batch])
         if name == "fused":
-            loss = head(embeddings, labels[batch])
+            loss, stats = head(embeddings, labels[batch], return_stats=True)
+            if step % (steps // 4) == 0 or step == steps - 1:
+                right = stats.label_cosine > stats.rival_cosine
+                tqdm.write(f"step {step}: training accuracy {right.float().mean():.1%}")
         else:
             loss = unfused_loss(embeddings, head.weight, labels[batch], margin)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-    correct = head.predict(backbone.eval()(images[held_out])) == labels[held_out]
+    with torch.no_grad():
+        embeddings = backbone.eval()(images)
+    correct = head.predict(embeddings[held_out]) == labels[held_out]
     print(f"{name}: held-out accuracy {correct.float().mean():.1%}")
+    if name == "fused":
+        retrieve(embeddings[held_out], labels[held_out], embeddings[training], labels[training])
     return losses
 
 
