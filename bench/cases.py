@@ -19,6 +19,12 @@ STREAMING = ("power", "tile", "bucket_one_hot", "angular_margin")
 MB = 2**20
 SHORT = {torch.float32: "float32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 HEADLINES_IN_JAX = r"^(power 2|tile|bucket|angular).*bf16|^roi_align P2 1024x7x7 N... (float32|bf16)| 128x360232"
+LOSS_OPTIONS: dict[str, dict[str, float]] = {
+    "stats": {"return_stats": True},
+    "top-k": {"inter_top_k": formulas.INTER_TOP_K, "inter_margin": formulas.INTER_MARGIN},
+    "filter": {"inter_filter": formulas.INTER_FILTER},
+    "curriculum": {"curriculum": formulas.CURRICULUM},
+}
 PYRAMID = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
 
 
@@ -27,11 +33,11 @@ class Case:
     op: str
     label: str
     dtype: torch.dtype
-    make: Callable[[str], list[Tensor]]  # inputs on a device; those that require a gradient come first
+    make: Callable[[str], list[Tensor]]  # inputs on a device; any that require a gradient come first
     ours: Callable[..., Array]  # (tricaffe.torch or tricaffe.jax, *inputs)
     formula: Callable[..., Array] | None = None  # (torch or jax.numpy, *inputs): timed eager, compiled and under jit
-    peers: dict[str, Callable[..., Tensor]] = field(default_factory=dict)
-    reference: Callable[..., Tensor] | None = None  # on float32 inputs; by default the first peer or the formula
+    peers: dict[str, Callable[..., Array]] = field(default_factory=dict)
+    reference: Callable[..., Array] | None = None  # on float32 inputs; by default the first peer or the formula
     passes: tuple[str, ...] = ("forward", "backward")
     backward_reads_input: bool = False
     product_flops: int = 0  # of one matrix product, where those bound the op
@@ -241,7 +247,7 @@ def _loss(rows: int, classes: int, dtype: torch.dtype, depth: int = 512, autocas
         weight = _random((classes * subs, depth), torch.float32 if autocast else dtype, device, -0.02, 0.02)
         return [_random((rows, depth), dtype, device), weight, torch.randint(classes, (rows,)).to(device)]
 
-    has_fused_peer = subs == 1 and hasattr(torch.nn, "LinearCrossEntropyOptions")  # not in PyTorch 2.11
+    has_fused_peer = subs == 1 and formulas.HAS_LINEAR_CROSS_ENTROPY
     return Case(
         "margin_cross_entropy",
         f"{rows}x{classes}" + (f"x{subs}" if subs > 1 else "") + (" float32-weight" if autocast else ""),
@@ -257,8 +263,62 @@ def _loss(rows: int, classes: int, dtype: torch.dtype, depth: int = 512, autocas
     )
 
 
+def _planted(rows: int, classes: int, cosines: list[float], dtype: torch.dtype, device: str) -> list[Tensor]:
+    """Random embeddings and centres, but each row has classes of its own at `cosines`, which come third.
+
+    In 512 dimensions chance gives no cosine near 0.3. So with `cosines` above that and well apart, no choice that
+    matters hangs on rounding, and the check can be as strict as any other.
+    """
+    embeddings, weight = (_random((n, 512), dtype, device, -x, x).detach() for n, x in ((rows, 1.0), (classes, 0.02)))
+    near = torch.randperm(classes)[: rows * len(cosines)].view(rows, -1).to(device)
+    along, centres = torch.nn.functional.normalize(embeddings.float())[:, None], weight[near].float()
+    across = centres - (centres * along).sum(2, keepdim=True) * along
+    cosine = torch.tensor(cosines, device=device)[:, None]
+    weight[near] = (across * (1 - cosine**2).sqrt() + along * across.norm(dim=2, keepdim=True) * cosine).to(dtype)
+    return [embeddings, weight, near]
+
+
+def _loss_options(rows: int, classes: int, dtype: torch.dtype) -> Iterator[Case]:
+    def make(device: str) -> list[Tensor]:
+        label = 0.5  # classes near the curriculum's bound, 0.02, have no share of the softmax beside the hard ones
+        hard = [formulas.INTER_FILTER + 0.02 * (n + 1) for n in range(formulas.INTER_TOP_K)]
+        embeddings, weight, near = _planted(rows, classes, [label, *hard], dtype, device)
+        return [embeddings.requires_grad_(), weight.requires_grad_(), near[:, 0].contiguous()]
+
+    def ours(api: ModuleType, *inputs: Array, option: str) -> Array:
+        result = api.margin_cross_entropy(*inputs, formulas.MARGIN, scale=formulas.SCALE, **LOSS_OPTIONS[option])
+        return (result[0], *result[1]) if option == "stats" else result
+
+    for option in LOSS_OPTIONS:
+        formula = functools.partial(formulas.loss_with_option, option=option)
+        yield Case(
+            "margin_cross_entropy",
+            f"{rows}x{classes} {option}",
+            dtype,
+            make,
+            functools.partial(ours, option=option),
+            formula,
+            reference=functools.partial(formulas.by_rows, formula),
+            passes=("both",),
+            product_flops=2 * rows * classes * 512,
+        )
+
+
+def _top_k(rows: int, classes: int, dtype: torch.dtype, k: int = 10) -> Case:
+    return Case(
+        "cosine_top_k",
+        f"{rows}x{classes} k{k}",
+        dtype,
+        lambda device: _planted(rows, classes, [0.32 + 0.02 * n for n in range(k)], dtype, device)[:2],
+        lambda api, *x: api.cosine_top_k(*x, k),
+        peers={"chunked": functools.partial(formulas.chunked_top_k, k=k)},
+        passes=("forward",),
+        product_flops=2 * rows * classes * 512,
+    )
+
+
 def suite(name: str) -> list[Case]:
-    """ "headline" holds the shapes that have a target, and "sweep" adds other sizes, types and layouts."""
+    """ "headline" holds the main shapes, and "sweep" adds other sizes, types, layouts and options."""
     f32, bf16 = torch.float32, torch.bfloat16
     p2, image = (2, 256, 200, 336), (800, 1344)
     if name == "quick":
@@ -269,6 +329,7 @@ def suite(name: str) -> list[Case]:
             *_other_geometries("tiny", (2, 4, 48, 48), 6, False),
             _rotated_pyramid(4, (256, 256), 6, f32, False),
             _loss(8, 300, f32, 32),
+            _top_k(8, 300, f32),
         ]
     if name == "cpu":
         p3 = 2, 256, 100, 168
@@ -277,13 +338,14 @@ def suite(name: str) -> list[Case]:
             *_streaming(64 * MB, f32, (2, -0.5, 0.37)),
             *_streaming(64 * MB, bf16, (2,)),
             *(_single_map("P3", p3, 1024, *kind) for kind in ((f32, False), (f32, True), (bf16, True))),
-            _single_map("P3", p3, 10240, f32, False, in_jax=False),
             _single_map("P3-adaptive", p3, 1024, f32, False, ratio=0),
             _pyramid(256, image, 1024, 7, f32, False),
             *_other_geometries("P3", p3, 1024, False),
             _rotated_pyramid(256, image, 256, f32, False),
             *_small_calls(),
-            *(_loss(rows, classes, f32) for rows, classes in ((128, 85_742), (1024, 360_232))),
+            _loss(128, 85_742, f32),
+            *_loss_options(128, 85_742, f32),
+            _top_k(128, 360_232, f32),
         ]
     cases = [
         *(case for dtype in (f32, bf16) for case in _streaming(256 * MB, dtype, (1, 2, 3, 0.5, -0.5, -1, 0.37))),
@@ -315,4 +377,6 @@ def suite(name: str) -> list[Case]:
         _loss(1024, 360_232, torch.float16),
         _loss(128, 85_742, bf16, subs=3),
         _loss(1024, 85_742, f32),
+        *(case for rows in (128, 1024) for case in _loss_options(rows, 360_232, bf16)),
+        *(_top_k(1024, 2_059_906, dtype) for dtype in (bf16, f32)),
     ]

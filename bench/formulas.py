@@ -1,7 +1,8 @@
 """The plain formulas that we are timed against. `np` is `torch` or `jax.numpy`."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,13 @@ from torch.nn import functional
 Array = Any  # of the framework that `np` names, which a type cannot say
 MARGIN, SCALE = 0.5, 64.0
 POWER_SCALE, POWER_SHIFT = 0.75, 0.25
+INTER_TOP_K, INTER_MARGIN, INTER_FILTER, CURRICULUM = 5, 0.06, 0.3, 0.5
+HAS_LINEAR_CROSS_ENTROPY = hasattr(torch.nn, "LinearCrossEntropyOptions")  # not in PyTorch 2.11
+
+
+def outputs(result: Array) -> list[Array]:
+    """A contender gives an array, or a tuple in which only the first may have a gradient."""
+    return list(result) if isinstance(result, tuple) else [result]
 
 
 def power(np: ModuleType, x: Array, exponent: float) -> Array:
@@ -38,8 +46,7 @@ def bucket_one_hot(np: ModuleType, x: Array, bins: int) -> Array:
 def angular_margin(np: ModuleType, cosine: Array, labels: Array) -> Array:
     c = cosine.gather(1, labels[:, None]).float() if np is torch else np.take_along_axis(cosine, labels[:, None], 1)
     c = c if np is torch else c.astype("float32")
-    turned = c * math.cos(MARGIN) - np.sqrt(np.clip(1 - c * c, 1e-12, 1)) * math.sin(MARGIN)
-    target = np.where(c > -math.cos(MARGIN), turned, c - MARGIN * math.sin(MARGIN))
+    target = np.where(c > -math.cos(MARGIN), _turned(np, c, MARGIN), c - MARGIN * math.sin(MARGIN))
     if np is torch:
         return SCALE * cosine.scatter(1, labels[:, None], target.to(cosine.dtype))
     return SCALE * np.where(labels[:, None] == np.arange(cosine.shape[1]), target.astype(cosine.dtype), cosine)
@@ -52,36 +59,101 @@ def _nearest(np: ModuleType, cosine: Array, subs: int) -> Array:
     return by_class.max(2).values if np is torch else by_class.max(2)
 
 
-def margin_cross_entropy(np: ModuleType, embeddings: Array, weight: Array, labels: Array, subs: int = 1) -> Array:
+def _cosines(np: ModuleType, embeddings: Array, weight: Array) -> Array:
     if np is torch:
-        cosine = functional.linear(functional.normalize(embeddings), functional.normalize(weight))
-        return functional.cross_entropy(angular_margin(np, _nearest(np, cosine, subs), labels).float(), labels)
+        return functional.linear(functional.normalize(embeddings), functional.normalize(weight))
+    e, w = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (embeddings, weight))
+    return e @ w.T.astype(e.dtype)
+
+
+def _cross_entropy(np: ModuleType, cosine: Array, labels: Array) -> Array:
+    if np is torch:
+        return functional.cross_entropy(angular_margin(np, cosine, labels).float(), labels)
     from jax.nn import log_softmax
 
-    e, w = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (embeddings, weight))
-    logits = angular_margin(np, _nearest(np, e @ w.T.astype(e.dtype), subs), labels).astype("float32")
+    logits = angular_margin(np, cosine, labels).astype("float32")
     return -np.take_along_axis(log_softmax(logits), labels[:, None], 1).mean()
 
 
-def margin_cross_entropy_by_rows(embeddings: Tensor, weight: Tensor, labels: Tensor, subs: int = 1) -> Tensor:
-    """The same loss, a few rows at a time, for sizes whose float32 logits do not fit."""
+def margin_cross_entropy(np: ModuleType, embeddings: Array, weight: Array, labels: Array, subs: int = 1) -> Array:
+    return _cross_entropy(np, _nearest(np, _cosines(np, embeddings, weight), subs), labels)
+
+
+def _take(np: ModuleType, x: Array, columns: Array) -> Array:
+    return x.gather(1, columns) if np is torch else np.take_along_axis(x, columns, 1)
+
+
+def _put(np: ModuleType, x: Array, columns: Array, values: Array) -> Array:
+    if np is torch:
+        return x.scatter(1, columns, values.to(x.dtype))
+    return np.put_along_axis(x, columns, values, 1, inplace=False)
+
+
+def _nearest_others(np: ModuleType, cosine: Array, labels: Array, k: int) -> tuple[Array, Array]:
+    if np is torch:
+        others = cosine.detach().scatter(1, labels[:, None], -math.inf)
+        values, classes = others.max(1, keepdim=True) if k == 1 else others.topk(k)
+        return values, classes
+    from jax.lax import stop_gradient, top_k
+
+    return top_k(_put(np, stop_gradient(cosine), labels[:, None], -math.inf), k)
+
+
+def _turned(np: ModuleType, cosine: Array, angle: float) -> Array:
+    return cosine * math.cos(angle) - np.sqrt(np.clip(1 - cosine * cosine, 1e-12, 1)) * math.sin(angle)
+
+
+def loss_with_option(np: ModuleType, embeddings: Array, weight: Array, labels: Array, option: str) -> Array:
+    """The loss under the rule "top-k", "filter" or "curriculum". With "stats", those follow it in a tuple."""
+    cosine = _cosines(np, embeddings, weight)
+    own = _take(np, cosine, labels[:, None])
+    if option == "stats":
+        return _cross_entropy(np, cosine, labels), *(x[:, 0] for x in (own, *_nearest_others(np, cosine, labels, 1)))
+    if option == "top-k":
+        picks = _nearest_others(np, cosine, labels, INTER_TOP_K)[1]
+        return _cross_entropy(np, _put(np, cosine, picks, _turned(np, _take(np, cosine, picks), -INTER_MARGIN)), labels)
+    if option == "filter":
+        changed = np.where(cosine > INTER_FILTER, 0, cosine)
+    else:
+        changed = np.where(cosine > _turned(np, own, MARGIN), cosine * (CURRICULUM + cosine), cosine)
+    return _cross_entropy(np, _put(np, changed, labels[:, None], own), labels)
+
+
+def by_rows(loss: Callable[..., Array], embeddings: Tensor, weight: Tensor, labels: Tensor) -> Array:
+    """A mean loss and any statistics after it, a few rows at a time, for sizes whose float32 logits do not fit."""
     from torch.utils.checkpoint import checkpoint
 
     rows = max(2**26 // len(weight), 1)
-    parts = [
-        checkpoint(margin_cross_entropy, torch, e, weight, y, subs, use_reentrant=False) * (len(y) / len(labels))
-        for e, y in zip(embeddings.split(rows), labels.split(rows), strict=True)
-    ]
-    return torch.stack(parts).sum()
+    chunks = list(zip(embeddings.split(rows), labels.split(rows), strict=True))
+    parts = [outputs(checkpoint(loss, torch, e, weight, y, use_reentrant=False)) for e, y in chunks]
+    losses, *stats = zip(*parts, strict=True)
+    mean = torch.stack([part * (len(y) / len(labels)) for part, (_, y) in zip(losses, chunks, strict=True)]).sum()
+    return (mean, *map(torch.cat, stats)) if stats else mean
 
 
-def linear_cross_entropy(embeddings: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+def margin_cross_entropy_by_rows(embeddings: Tensor, weight: Tensor, labels: Tensor, subs: int = 1) -> Tensor:
+    return by_rows(functools.partial(margin_cross_entropy, subs=subs), embeddings, weight, labels)
+
+
+def chunked_top_k(embeddings: Tensor, weight: Tensor, k: int, chunk: int = 2**16) -> tuple[Tensor, Tensor]:
+    """`matmul` and `topk` on each chunk of classes, in the inputs' type, then `topk` on the chunks' winners."""
+    rows, cosines, classes = functional.normalize(embeddings), [], []
+    for first in range(0, len(weight), chunk):
+        centres = functional.normalize(weight[first : first + chunk])
+        best = (rows @ centres.T).topk(min(k, len(centres)), sorted=False)
+        cosines.append(best.values)
+        classes.append(best.indices + first)
+    best = torch.cat(cosines, 1).topk(k)
+    return best.values, torch.cat(classes, 1).gather(1, best.indices)
+
+
+def linear_cross_entropy(embeddings: Tensor, weight: Tensor, labels: Tensor, chunk: int = 1024) -> Tensor:
     """PyTorch's own fused loss, on the scaled cosines.
 
     It cannot change the label's logit, so it runs without the margin. That is less work than ours, in its favour.
     Its default chunks save memory at the cost of time (2 rows each at 1,024 x 360,232), so it gets large ones.
     """
-    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=min(len(labels), 1024), chunking_method=None)
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=min(len(labels), chunk), chunking_method=None)
     with torch.autocast(weight.device.type, enabled=False):  # both operands take the embeddings' type, as in ours
         rows, centres = SCALE * functional.normalize(embeddings), functional.normalize(weight).to(embeddings.dtype)
         return functional.linear_cross_entropy(rows, centres, labels, options=options)

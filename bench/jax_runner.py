@@ -18,6 +18,7 @@ from tricaffe.ops.primitive import Array
 
 from . import timing
 from .cases import Case
+from .formulas import outputs
 from .store import Row
 from .trial import Trial
 
@@ -52,11 +53,15 @@ def _timed_on_gpu(step: Step, arguments: Sequence[jax.Array], budget: float) -> 
 
 def _step(function: Callable[..., jax.Array], leaves: int, direction: str) -> Step:
     def step(grad: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-        if direction == "forward":
-            return [function(*inputs)]
-        out, pull_back = jax.vjp(lambda *x: function(*x, *inputs[leaves:]), *inputs[:leaves])
+        def split(*x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+            out, *others = outputs(function(*x, *inputs[leaves:]))
+            return out, others
+
+        if direction == "forward" or not leaves:
+            return outputs(function(*inputs))
+        out, pull_back, others = jax.vjp(split, *inputs[:leaves], has_aux=True)
         grads = pull_back(grad.astype(out.dtype))
-        return [out, *grads] if direction == "both" else [*grads]
+        return [out, *others, *grads] if direction == "both" else [*grads]
 
     return step
 

@@ -15,9 +15,11 @@ from tricaffe.ops.primitive import Primitive
 from tricaffe.torch import _executor
 
 from .cases import suite
+from .formulas import Array, outputs
 from .runner import Trial
 
 ROUNDS, CALLS = 40, 25
+COLUMNS = ("forward", "with backward", "forward, new shape")
 
 
 @torch.library.custom_op("tricaffe_bench::allocate", mutates_args=())
@@ -28,18 +30,15 @@ def _allocate(x: Tensor) -> Tensor:
 _allocate.register_autograd(lambda _, grad: _allocate(grad))
 
 
-def _works(forward: Callable[[], Tensor], leaves: list[Tensor]) -> dict[str, Callable[[], object]]:
-    grad = torch.ones_like(forward())
+def _works(forward: Callable[[], Array], leaves: list[Tensor]) -> dict[str, Callable[[], object]]:
+    grad = torch.ones_like(outputs(forward())[0])
 
     def unplanned() -> None:
         Primitive.plan.cache_clear()
         forward()
 
-    return {
-        "forward": forward,
-        "with backward": lambda: torch.autograd.grad(forward(), leaves, grad),
-        "forward, new shape": unplanned,
-    }
+    backward = {"with backward": lambda: torch.autograd.grad(forward(), leaves, grad)} if leaves else {}
+    return {"forward": forward, **backward, "forward, new shape": unplanned}
 
 
 def rows() -> Iterator[dict[str, object]]:
@@ -62,4 +61,5 @@ def rows() -> Iterator[dict[str, object]]:
                     work()
                     times[op][name].append(timeit.timeit(work, number=CALLS) / CALLS)
     for op, named_times in times.items():
-        yield {"op": op} | {name: round(min(seconds) * 1e6) for name, seconds in named_times.items()}
+        least = {name: round(min(seconds) * 1e6) for name, seconds in named_times.items()}
+        yield {"op": op} | {name: least.get(name, "") for name in COLUMNS}

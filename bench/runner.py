@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 import torch._functorch.config
-from torch import Tensor
 
 from . import store, timing
 from .cases import STREAMING, Case, suite
+from .formulas import Array
 from .store import Row
 from .trial import Trial
 
@@ -24,7 +24,7 @@ def deterministic(on: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
-def contenders(trial: Trial, compiled: bool) -> dict[str, Callable[..., Tensor]]:
+def contenders(trial: Trial, compiled: bool) -> dict[str, Callable[..., Array]]:
     found = {"tricaffe": trial.ours, **trial.peers()}
     if compiled and trial.case.formula and not trial.case.small:
         torch.compiler.reset()
@@ -67,6 +67,7 @@ def measure(case: Case, device: str, compiled: bool, in_jax: bool, budget: float
     with deterministic(case.deterministic):
         error = trial.checked(trial.both(trial.ours), expected)
     head: Row = {"case": case.name, "op": case.op, "gradient_bytes": sum(x.nbytes for x in trial.leaves)}
+    head["output_bytes"] = trial.output_bytes
 
     def completed(row: Row) -> Row:
         time = store.clock(row)

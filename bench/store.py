@@ -53,6 +53,7 @@ Row = TypedDict(
         "error": float,
         "out_of_memory": bool,
         "gradient_bytes": int,
+        "output_bytes": int,
         "peak_bytes": int | None,
         "of_ceiling": float,
         "device": Time,

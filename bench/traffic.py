@@ -22,7 +22,7 @@ MOST_PROGRAMS, MOST_ACCESSES, MOST_LANES = 256, 4000, 2**23  # a launch's sample
 
 
 def counted(case: Case) -> list[dict[str, object]]:
-    """One row per kernel of a forward and a backward pass. The process must be in the interpreter's mode."""
+    """One row per kernel of the forward pass and any backward. The process must be in the interpreter's mode."""
     from tricaffe.ops import interpreter
 
     totals: dict[str, Counter[str]] = defaultdict(Counter)
