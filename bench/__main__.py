@@ -25,6 +25,7 @@ COMMANDS = {
     "overhead": "our Python time per call, without the launches; needs no GPU",
     "fingerprint": "a hash of what each row launches, to compare before and after an edit; needs no GPU",
     "fusion": "the streaming ops under torch.compile, with and without portable()",
+    "memory": "the peak of a head's whole training step, beside Partial FC and the unfused losses",
     "tune": "try block sizes on this GPU and update ops/tuning.json",
     "compare": "list regressions between two result files",
     "publish": "write the docs' tables and chart from the stored results",
@@ -100,10 +101,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
-    from . import fingerprint, fusion, overhead, report, traffic
+    from . import fingerprint, fusion, memory, overhead, report, traffic
 
     if args.command == "overhead":
         return overhead.rows()
+    if args.command == "memory":
+        return memory.rows(memory.QUICK if args.quick else memory.FULL, args.device)
     if args.command == "fusion":
         return fusion.rows([x for x in selected(args, "cpu") if " 64MB float32" in x.name], args.device)
     cases = selected(args, "headline")
@@ -121,7 +124,7 @@ def main() -> int:
         slower = list(store.regressions(args.files[0], args.files[1], args.threshold))
         print("\n".join(slower) or "No regressions.")
         return int(bool(slower))
-    if args.command in ("report", "traffic", "overhead", "fusion", "fingerprint"):
+    if args.command in ("report", "traffic", "overhead", "fusion", "fingerprint", "memory"):
         from . import publish
 
         rows = list(tqdm(listing(args), args.command, unit=" rows", disable=None))
