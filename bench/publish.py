@@ -7,13 +7,16 @@ import re
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from . import fingerprint, store
+from .cases import LOSS_OPTIONS
+from .memory import SAMPLE_RATE
 from .store import Clock, Row
 
 ROOT = Path(__file__).parents[1]
 PAGES = ("README.md", "docs/performance.md", "docs/performance_cpu.md", "docs/kernels.md")
-PEERS = ("compiled", "linear_cross_entropy", "eager", "torchvision", "grid_sample")
+PEERS = ("compiled", "linear_cross_entropy", "eager", "torchvision", "grid_sample", "chunked")
 HEADLINES = {
     "roi_align P2 1024x7x7 NCHW float32": "RoIAlign, float32 NCHW",
     "roi_align P2 1024x7x7 NHWC bf16": "RoIAlign, bf16 channels-last",
@@ -69,13 +72,29 @@ class Results:
                 f"{_short(_ms(peer))} ms (float32, 1,024 boxes on a 2×256×200×336 map; {self.verdict(roi)} kernels)."
             )
         loss = self.rows.get(("margin_cross_entropy 1024x360232 bf16", "both", "tricaffe"))
-        if loss and (eager := _extra(self.beside(loss, "eager"))):
+        if loss and (peer := self.beside(loss, "eager")) and store.clock(peer):
             sentences.append(
-                f"- The loss over 1,024 × 360,232 logits works in {_extra(loss)} MB, against {eager} MB for eager "
-                f"PyTorch ({self.verdict(loss)} kernels)."
+                f"- The loss takes {_short(_ms(loss))} ms, where eager PyTorch takes {_short(_ms(peer))} ms "
+                f"(bf16, 1,024 × 360,232 logits; {self.verdict(loss)} kernels)."
             )
         opening, *figures = (textwrap.fill(text, 120, subsequent_indent="  ") for text in sentences)
         return "\n".join([opening, "", *figures]) if figures else self.status()
+
+    def cpu_summary(self) -> str:
+        """The README's sentence on the CPU."""
+
+        def gain(pattern: str) -> str:
+            rows = [row for row in self.ours(pattern) if row["pass"] == "both"]
+            ratios = sorted(_ms(self.rows[row["case"], "both", "torchvision"]) / _ms(row) for row in rows)
+            ends = (f"{x:.0f}" if x >= 10 else f"{x:.1f}" for x in (ratios[0], ratios[-1]))
+            return " to ".join(dict.fromkeys(ends))
+
+        return textwrap.fill(
+            f"On a [CPU](docs/performance_cpu.md) ({self.head['hardware']}), with 1,024 boxes, forward and backward, "
+            f"RoIAlign is {gain('^roi_align P3[^ ]* 1024x')} times as fast as torchvision on one map, and "
+            f"{gain('^multiscale_roi_align FPN 1024x')} times on a pyramid.",
+            120,
+        )
 
     def ours(self, pattern: str, by: str = "tricaffe") -> list[Row]:
         return [row for row in self.rows.values() if row["by"] == by and re.search(pattern, row["case"])]
@@ -106,9 +125,21 @@ class Results:
             for x in rows
         ]
         if memory:
-            head += ["Our extra MB", "Fastest peer's"]
-            body = [[*line, _extra(row), _extra(self.best_peer(row))] for line, row in zip(body, rows, strict=True)]
+            head += ["Our working MB", "Fastest peer's"]
+            body = [[*line, _working(row), _working(self.best_peer(row))] for line, row in zip(body, rows, strict=True)]
         return self.judged(head, body, [[row] for row in rows])
+
+    def option_costs(self) -> str:
+        """The time that each of the loss's options adds to the plain loss of the same size and type."""
+        option = f" ({'|'.join(LOSS_OPTIONS)})(?= )"
+        body, sources = [], []
+        for row in self.ours("^margin_cross.*" + option):
+            plain = self.rows.get((re.sub(option, "", row["case"]), row["pass"], row["by"]))
+            if plain and store.clock(plain) and store.clock(row):
+                body.append([row["case"], _short(_ms(plain)), _short(_ms(row)), f"{_ms(row) / _ms(plain) - 1:+.0%}"])
+                sources.append([row, plain])
+        costs = self.judged(["Case", "Plain loss, ms", "With the option, ms", "Cost"], body, sources)
+        return _section("What each option adds to our plain loss:", costs)
 
     def wall(self, pattern: str) -> str:
         names: dict[Clock, str] = {"wall": "as called", "wall_one_thread": "on one thread"}
@@ -167,18 +198,50 @@ def _short(value: float) -> str:
     return f"{float(f'{value:.3g}'):,g}"
 
 
-def _extra(row: Row | None) -> str:
-    if not row or not (peak := row.get("peak_bytes")) or row["pass"] == "forward":
+def _working(row: Row | None) -> str:
+    """The peak less what the pass returns, in MB."""
+    if not row or (peak := row.get("peak_bytes")) is None:
         return ""
-    return f"{(peak - row['gradient_bytes']) / 1e6:,.0f}"
+    returned = row["output_bytes"] + (0 if row["pass"] == "forward" else row["gradient_bytes"])
+    return f"{max(peak - returned, 0) / 1e6:,.0f}"
 
 
 def _section(opening: str, content: str) -> str:
     return f"{opening}\n\n{content}" if content else ""
 
 
+def _report(name: str) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (store.RESULTS / "reports" / f"{name}.jsonl").read_text().splitlines()]
+
+
+def _step_size(row: dict[str, Any]) -> str:
+    return f"a batch of {row['batch']:,} and {row['classes']:,} classes of {row['depth']} dimensions, in float32"
+
+
+def _step_table() -> str:
+    rows = _report("memory-cpu")
+    body = [[x["head"], f"{x['sample rate']:g}", f"{x['peak MB']:,}", f"{x['weights']:.1f}"] for x in rows]
+    opening = f"{rows[0]['hardware']}; torch {rows[0]['torch']}; {_step_size(rows[0])}."
+    return _section(opening, table(["Head", "Sample rate", "Peak MB", "In units of the weight"], body))
+
+
+def _step_summary() -> str:
+    """The README's memory figure."""
+    rows = _report("memory-cpu")
+    peak = {(x["head"], x["sample rate"]): f"{x['weights']:.1f}" for x in rows}
+    return textwrap.fill(
+        "The ArcFace head's [whole training step](docs/performance_cpu.md#memory-of-a-training-step) (weight, "
+        f"gradient, momentum and scratch) peaks at {peak['tricaffe', 1]} times the weight's size, against "
+        f"{peak['Partial FC', 1]} for Partial FC with all classes. At a sample rate of {SAMPLE_RATE} it is "
+        f"{peak['tricaffe', SAMPLE_RATE]} against {peak['Partial FC', SAMPLE_RATE]}. These are CPU figures, for "
+        f"{_step_size(rows[0])}, with fused SGD. On a GPU our scratch is larger, up to 132 MiB.",
+        120,
+        break_on_hyphens=False,
+    )
+
+
 def _listing(name: str) -> str:
-    rows = [json.loads(line) for line in (store.RESULTS / "reports" / f"{name}.jsonl").read_text().splitlines()]
+    rows = _report(name)
     return table([column.replace("_", " ") for column in rows[0]], [list(row.values()) for row in rows])
 
 
@@ -215,6 +278,8 @@ def pages() -> dict[Path, str]:
         "roi": lambda: gpu.times("roi_align"),
         "wall": lambda: gpu.wall("^multiscale"),
         "loss": lambda: gpu.times("^margin_cross", memory=True),
+        "options": gpu.option_costs,
+        "top_k": lambda: _section("### cosine_top_k", gpu.times("^cosine_top_k", memory=True)),
         "streaming": lambda: gpu.times("256MB"),
         "jax": lambda: _section("### JAX", gpu.in_jax()),
         "crossover": lambda: _section("Eager PyTorch's time over ours in a loop of calls, by size:", gpu.crossover()),
@@ -223,6 +288,11 @@ def pages() -> dict[Path, str]:
         "cpu": cpu.environment,
         "cpu_roi": lambda: cpu.times("roi_align", memory=True),
         "cpu_loss": lambda: cpu.times("^margin_cross", memory=True),
+        "cpu_options": cpu.option_costs,
+        "cpu_top_k": lambda: _section("## cosine_top_k", cpu.times("^cosine_top_k", memory=True)),
+        "cpu_speed": cpu.cpu_summary,
+        "step_table": _step_table,
+        "step_memory": _step_summary,
         "cpu_streaming": lambda: cpu.times("64MB"),
         "cpu_crossover": cpu.crossover,
         "cpu_jax": cpu.in_jax,

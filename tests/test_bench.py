@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import cases, fingerprint, overhead, publish, runner, store, trial
+from bench import cases, fingerprint, formulas, memory, overhead, partial_fc, publish, runner, store, trial
 
 HEAD = {"hardware": "abacus", "device": "cpu", "versions": {}}
 
@@ -56,6 +56,71 @@ def test_pytorchs_fused_loss_is_ours_without_the_margin(monkeypatch, autocast):
         peer[0].float(), loss.forward(loss.ours).detach(), rtol=0.02 if autocast else 1e-5, atol=0
     )
     assert all(grad.any() for grad in peer[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_option_passes_the_check_and_no_other_passes_for_it(dtype):
+    trials = [trial.Trial(case, "cpu") for case in cases._loss_options(32, 1000, dtype)]
+    results = [x.both(x.ours) for x in trials]
+    for own, result in zip(trials, results, strict=True):
+        expected = own.expected()
+        own.checked(result, expected)
+        for other in (x for x in results if x is not result):
+            with pytest.raises(trial.WrongResultError):
+                own.checked(other[-2:], expected[-2:])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", list(cases._loss_options(8, 300, torch.float32)), ids=lambda case: case.label)
+def test_the_options_formulas_in_jax(case):
+    jax_runner = pytest.importorskip("bench.jax_runner")
+    loss = trial.Trial(case, "cpu")
+    direction = "both" if "stats" in case.label else "forward"
+    step = jax_runner.jax.jit(jax_runner._step(lambda *x: case.formula(jax_runner.jnp, *x), 2, direction))
+    results = step(*(x.numpy() for x in jax_runner._arguments(loss)))
+    loss.checked([torch.from_dlpack(x) for x in results], loss.expected()[: None if direction == "both" else 1])
+
+
+def test_a_search_is_timed_forward_only_and_its_classes_are_checked():
+    case = cases._top_k(8, 300, torch.bfloat16)
+    rows = list(runner.measure(case, "cpu", compiled=False, in_jax=False, budget=0))
+    assert [(row["by"], row["pass"]) for row in rows] == [("tricaffe", "forward"), ("chunked", "forward")]
+    search = trial.Trial(case, "cpu")
+    cosines, classes = formulas.chunked_top_k(*search.inputs, 10, chunk=59)  # the last chunk is shorter than k
+    search.checked([cosines, classes], search.expected())
+    classes[3, 9] += 1
+    with pytest.raises(trial.WrongResultError):
+        search.checked([cosines, classes], search.expected())
+
+
+@pytest.mark.parametrize(("rate", "used"), [(1.0, 300), (0.2, 60)])
+def test_partial_fc_is_our_loss_on_its_sample(rate, used):
+    *leaves, labels = trial.Trial(next(cases._loss_options(8, 300, torch.float32)), "cpu").inputs
+    loss = partial_fc.loss(*leaves, labels, rate)
+    grads = torch.autograd.grad(loss, leaves)
+    kept = grads[1].any(1).nonzero()[:, 0]
+    assert len(kept) == used
+    sample = leaves[0], leaves[1][kept], torch.searchsorted(kept, labels)
+    ours = cases.tc.margin_cross_entropy(*sample, straight_through=True)
+    torch.testing.assert_close([loss, *grads], [ours, *torch.autograd.grad(ours, leaves)], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_steps_memory_counts_weight_gradient_and_momentum():
+    ours, eager = (memory.measure(name, 1.0, memory.Size(8, 40_000), "cpu") for name in ("tricaffe", "eager"))
+    assert 2.9 < ours["weights"] < 4 < eager["weights"]
+
+
+def test_the_tables_give_an_options_cost_and_the_working_memory(tmp_path):
+    writer = store.Writer(tmp_path / "run.jsonl", HEAD)
+    sizes = {"of_ceiling": 0.5, "peak_bytes": 100e6, "gradient_bytes": 30e6, "output_bytes": 20e6}
+    for label, ms in (("8x9", 2.0), ("8x99", 9.0), ("8x9 top-k", 2.5), ("7x9 stats", 1.0)):
+        writer.add(_row(ms, f"margin_cross_entropy {label} bf16") | sizes)
+    writer.add(_row(1.0, "search") | sizes | {"pass": "forward"})
+    run = publish.Results(writer.path)
+    assert run.option_costs().endswith("--- |\n| margin_cross_entropy 8x9 top-k bf16 | 2 | 2.5 | +25% |")
+    assert re.findall(r"% \| (\d+)", run.times("8x99|search", memory=True)) == ["50", "80"]
 
 
 def test_a_peer_that_runs_out_of_memory_is_recorded():
@@ -107,7 +172,8 @@ def test_the_overhead_table_covers_every_op(monkeypatch):
     monkeypatch.setattr(overhead, "ROUNDS", 1)
     rows = list(overhead.rows())
     assert [row["op"] for row in rows[1:]] == [case.op for case in cases.suite("quick")]
-    assert all(value > 0 for row in rows for name, value in row.items() if name != "op")
+    untimed = [(row["op"], name) for row in rows for name in overhead.COLUMNS if not row[name]]
+    assert untimed == [("cosine_top_k", "with backward")]
 
 
 def test_rows_are_saved_as_they_come_and_never_mixed_across_environments(tmp_path):
