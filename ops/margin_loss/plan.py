@@ -51,7 +51,7 @@ class _Loss(Tiling):
             weight=self.weight,
             labels=self.inputs.labels,
             values=self.values,
-            rule_value=self.rule_value if boost else None,
+            rule_value=self.rule_value,
             others=others,
             divisor=divisor,
             grads=grads,
