@@ -245,6 +245,24 @@ def _listing(name: str) -> str:
     return table([column.replace("_", " ") for column in rows[0]], [list(row.values()) for row in rows])
 
 
+def _kernel_table() -> str:
+    """Each kernel's worst figures over its compiled variants."""
+    variants: dict[str, list[dict[str, Any]]] = {}
+    for row in _report("kernels"):
+        variants.setdefault(row["kernel"], []).append(row)
+    body = [
+        [
+            name,
+            len(rows),
+            *(max(x[column] for x in rows) for column in ("registers", "spilled_bytes", "shared_bytes")),
+            f"{min(x['occupancy'] for x in rows):.0%}",
+            "yes" if all(x["tensor_cores"] for x in rows) else "",
+        ]
+        for name, rows in variants.items()
+    ]
+    return table(["Kernel", "Variants", "Registers", "Spilled bytes", "Shared bytes", "Occupancy", "Tensor cores"], body)
+
+
 def _chart(gpu: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -297,7 +315,7 @@ def pages() -> dict[Path, str]:
         "cpu_crossover": cpu.crossover,
         "cpu_jax": cpu.in_jax,
         "traffic": lambda: _listing("traffic"),
-        "kernels": lambda: _listing("kernels"),
+        "kernels": _kernel_table,
         "fusion": lambda: _listing("fusion"),
         "overhead": lambda: _listing("overhead"),
     }
