@@ -1,4 +1,4 @@
-"""The ranks of test_sharded.py: `sharded_worker.py BACKEND DIRECTORY CHECK...`, under torchrun or forking its own.
+"""The ranks of test_sharded.py: `sharded_head_worker.py BACKEND DIRECTORY CHECK...`, under torchrun or forking.
 
 Every rank makes the whole problem from one seed, and compares its part with a plain float64 formula.
 """
@@ -241,8 +241,7 @@ class Checks:
         head, own, own_labels = self.head(weight), self.own(embeddings), self.own(labels)
         last = self.ranks - 1
         for odd_call, message in (
-            (lambda: head(own[:3], own_labels[:3]), rf"embeddings must be the same.*\[4, 12\].*\[3, 12\].*rank {last}"),
-            (lambda: head(own.float(), own_labels), "embeddings must be the same.*float64.*float32"),
+            (lambda: head(own.float(), own_labels), f"embeddings must be the same.*float64.*float32.*rank {last}"),
             (lambda: head(own.detach(), own_labels), "embeddings must be the same.*without a gradient"),
             (lambda: head(own[:, :5], own_labels), "embeddings must have as many columns as weight, 12, got 5"),
             (lambda: head(own, own_labels[:3]), r"labels must have shape \[4\], got \[3\]"),
@@ -255,8 +254,6 @@ class Checks:
                 odd_call() if self.rank == last else head(own, own_labels)
         with pytest.raises(TypeError if self.rank == last else ValueError, match=r"labels must be a torch\.Tensor"):
             head(own, None if self.rank == last else own_labels)
-        with pytest.raises(ValueError, match="outside DistributedDataParallel"):
-            DistributedDataParallel(self.head(weight[: 6 * self.ranks]))(own, own_labels)
         self.same(head(own, own_labels), plain_loss(embeddings, weight, labels))
 
     def sampling(self):
@@ -388,7 +385,3 @@ def run_ranks(make_checks):
         torch.multiprocessing.start_processes(
             forked, (make_checks,), nprocs=int(os.environ["WORLD_SIZE"]), daemon=True, start_method="fork"
         )
-
-
-if __name__ == "__main__":
-    run_ranks(Checks)

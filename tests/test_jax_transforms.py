@@ -49,7 +49,7 @@ def test_both_front_ends_have_the_same_signatures():
         ]
 
     names = set(tc.__all__) - {"nn"}
-    assert names == set(tj.__all__) - {"sharded_margin_cross_entropy"}
+    assert names == set(tj.__all__) - {"sharded_cosine_top_k", "sharded_margin_cross_entropy"}
     assert all(shared(getattr(tc, name)) == shared(getattr(tj, name)) for name in names)
 
 

@@ -20,7 +20,7 @@ FORWARD_MODE = {
     "_AutoDispatchBelowAutograd",
     "_after_autograd_keyset",
 }
-OTHERS = {"_active_ddp_module", "_module_parameters", "_get_backend", "_device_types", "_timeout", "_apply"}
+OTHERS = {"_get_backend", "_device_types", "_timeout", "_apply"}
 NAMED_TUPLES = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 
 
@@ -89,8 +89,6 @@ def test_without_a_private_name_only_forward_mode_raises():
     assert result.returncode == 0, (result.stdout + result.stderr)[-3000:]
 
 
-def test_a_missing_name_is_none_and_the_sharded_heads_have_defaults(monkeypatch):
+def test_a_missing_name_is_none_and_the_sharded_heads_timeout_has_a_default():
     assert _private._find("torch._gone:name") is _private._find("torch:_gone") is None
-    monkeypatch.delattr("torch.nn.parallel.DistributedDataParallel._active_ddp_module")
-    assert not _private.parameters_under_ddp()
     assert _private.timeout_of(object()).total_seconds() > 0

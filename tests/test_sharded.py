@@ -17,10 +17,13 @@ import torch
 from jax import P
 
 import tricaffe.jax as tj
+from tests import reference
 from tests.sharded_worker import plain_loss
 from tricaffe.torch.nn import ShardedArcFaceLoss
 
-WORKER = Path(__file__).with_name("sharded_worker.py")
+WORKER = Path(__file__).with_name("sharded_head_worker.py")
+HEAD_CHECKS = "rules curriculum row_counts nearest older_pickle grad_scaler"
+CHECKS_BETWEEN_RANKS = "disagreements odd_calls lost_shards one_file"
 
 
 def launch(ranks, arguments, torchrun, environment, worker):
@@ -57,7 +60,8 @@ def run_checks(ranks, backend, directory, checks, torchrun=True, worker=WORKER, 
 
 @pytest.mark.slow
 def test_three_processes_then_two_on_the_kernels_from_their_checkpoints(tmp_path):
-    checks = "parity options initial_state low_precision small_losses labels disagreements sampling subgroup"
+    checks = "parity options initial_state low_precision small_losses labels sampling subgroup"
+    checks += f" {HEAD_CHECKS} {CHECKS_BETWEEN_RANKS}"
     first = run_checks(3, "gloo", tmp_path, f"{checks} save example", torchrun=False, CUDA_VISIBLE_DEVICES="")
     checks = "resume parity low_precision small_losses example"
     second = run_checks(2, "gloo", tmp_path, checks, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
@@ -70,7 +74,8 @@ def test_three_processes_then_two_on_the_kernels_from_their_checkpoints(tmp_path
 def test_nccl(tmp_path):
     ranks = torch.cuda.device_count()
     checks = "parity options initial_state low_precision small_losses labels sampling no_waiting save resume example"
-    run_checks(ranks, "nccl", tmp_path, checks + " disagreements" * (ranks > 1))
+    checks += f" {HEAD_CHECKS} no_waiting_with_options"
+    run_checks(ranks, "nccl", tmp_path, checks + f" {CHECKS_BETWEEN_RANKS}" * (ranks > 1))
 
 
 def test_module_needs_a_process_group():
@@ -175,6 +180,71 @@ def test_jax_gradient_inside_the_map_with_replicas_of_the_weight(x64):
     )
     value, grads = jax.jit(step)(*inputs, labels)
     assert_same((value, *grads), plain_gradients(inputs, labels, 7, reduction="sum"))
+
+
+@pytest.mark.parametrize("transform", ["pmap", "unchecked"])
+def test_jax_gradient_inside_an_unchecked_map_is_scaled_as_with_psum(x64, transform):
+    inputs, labels = jax_problem(2, 10)
+
+    def step(*arguments):
+        *split, by_scale = jax.grad(functools.partial(device_loss, "x"), (0, 1, 2, 3))(*arguments)
+        return *(x / jax.lax.axis_size("x") for x in split), jax.lax.pmean(by_scale, "x")
+
+    if transform == "pmap":
+        parts = [x.reshape(2, -1, *x.shape[1:]) if x.ndim else x for x in (*inputs, labels)]
+        run = jax.pmap(step, "x", in_axes=(0, 0, 0, None, 0), out_axes=(0, 0, 0, None), devices=jax.devices("cpu")[:2])
+        grads = [np.reshape(np.asarray(grad), x.shape) for grad, x in zip(run(*parts), inputs, strict=True)]
+    else:
+        specs = P("x"), P("x"), P("x"), P()
+        run = jax.shard_map(step, mesh=host_mesh(x=2), in_specs=(*specs, P("x")), out_specs=specs, check_vma=False)
+        grads = jax.jit(run)(*inputs, labels)
+    assert_same(grads, plain_gradients(inputs, labels, 10)[1:])
+
+
+@pytest.mark.parametrize(
+    ("devices", "classes", "options"),
+    [
+        (4, 5, {"inter_top_k": 3, "inter_margin": 0.3, "sub_centers": 2}),  # shards of 2, 2, 1 and 0 classes
+        (3, 4, {"curriculum": 0.4}),
+        (2, 10, {"inter_filter": 0.2}),
+    ],
+)
+def test_jax_rules_and_stats(x64, devices, classes, options):
+    subs = options.get("sub_centers", 1)
+    inputs, labels = jax_problem(devices, classes, subs)
+    function = jax.shard_map(
+        functools.partial(device_loss, "x", num_classes=classes, return_stats=True, **options),
+        mesh=host_mesh(x=devices),
+        in_specs=(P("x"), P("x"), P("x"), P(), P("x")),
+        out_specs=(P(), P("x")),
+    )
+    (loss, stats), grads = jax.jit(jax.value_and_grad(function, (0, 1, 2, 3), has_aux=True))(*inputs, labels[:, None])
+
+    embeddings, weight, margin, scale = leaves = [torch.tensor(x, requires_grad=True) for x in inputs]
+    problem = embeddings, weight[: classes * subs], torch.tensor(labels)
+    expected = reference.margin_cross_entropy(*problem, margin, scale, **options)
+    assert_same((loss, *grads), (expected.detach(), *torch.autograd.grad(expected, leaves)))
+    assert_same((stats.label_cosine, stats.rival_cosine, stats.rival), reference.stats(*problem, subs))
+
+
+@pytest.mark.parametrize(("sizes", "classes", "subs", "k"), [({"x": 2, "y": 2}, 5, 2, 5), ({"x": 2}, 23, 1, 4)])
+def test_jax_top_k(x64, sizes, classes, subs, k):
+    """With a tie across shards, a NaN centre, a NaN embedding, and padding that would win."""
+    mesh, axis = host_mesh(**sizes), tuple(sizes)
+    (embeddings, weight, _, _), _ = jax_problem(mesh.size, classes, subs)
+    weight[0] = weight[classes * subs - 1] = embeddings[0] = np.eye(12)[0]
+    weight[subs], embeddings[1], weight[classes * subs :] = np.nan, np.nan, embeddings[2]
+
+    def search(k):
+        function = functools.partial(
+            tj.sharded_cosine_top_k, k=k, axis_name=axis, num_classes=classes, sub_centers=subs
+        )
+        return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=P(axis), out_specs=P(axis)))(embeddings, weight)
+
+    expected = reference.cosine_top_k(torch.tensor(embeddings), torch.tensor(weight[: classes * subs]), k, subs)
+    assert_same(search(k), expected)
+    with pytest.raises(ValueError, match=f"k must be at most the number of classes, {classes}"):
+        search(classes + 1)
 
 
 def test_jax_bfloat16_embeddings():

@@ -14,7 +14,7 @@ from ._functions import (
     roi_align_rotated,
     tile,
 )
-from ._sharded import sharded_margin_cross_entropy
+from ._sharded import sharded_cosine_top_k, sharded_margin_cross_entropy
 
 __all__ = [
     "angular_margin",
@@ -28,6 +28,7 @@ __all__ = [
     "power",
     "roi_align",
     "roi_align_rotated",
+    "sharded_cosine_top_k",
     "sharded_margin_cross_entropy",
     "tile",
 ]

@@ -2,7 +2,6 @@
 
 import datetime
 import pkgutil
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +23,6 @@ class ForwardMode(NamedTuple):
     set_enabled: Any = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
     below_autograd: Any = _find("torch._C:_AutoDispatchBelowAutograd")
     keys_below_autograd: Any = _find("torch._C:_after_autograd_keyset")
-
-
-def parameters_under_ddp() -> Iterable[torch.Tensor]:
-    """Those that the DistributedDataParallel whose forward is running keeps in step."""
-    return getattr(_find("torch.nn.parallel:DistributedDataParallel._active_ddp_module"), "_module_parameters", ())
 
 
 def timeout_of(group: Any) -> datetime.timedelta:

@@ -45,13 +45,22 @@ def train(steps: int, checkpoint: Path, device: torch.device) -> None:
         torch.manual_seed(1 + step * ranks + rank)
         labels = torch.randint(CLASSES, (BATCH // ranks,), device=device)
         inputs = identities[labels] + 0.1 * torch.randn(len(labels), FEATURES, device=device)
-        loss = head(backbone(inputs), labels)
+        loss, stats = head(backbone(inputs), labels, return_stats=True)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         if rank == 0 and step % 10 == 0:
-            print(f"step {step}: loss {loss.item():.3f}")
+            accuracy = (stats.label_cosine > stats.rival_cosine).float().mean()  # rank 0's rows, the sampled classes
+            print(f"step {step}: loss {loss.item():.3f}, accuracy {accuracy.item():.2f}")
     dcp.save(state(done + steps), checkpoint_id=checkpoint / f"step_{done + steps:09}")
+
+    labels = torch.arange(rank, CLASSES, ranks, device=device)  # the ranks' row counts may differ
+    with torch.no_grad():
+        _, nearest = head.top_k(backbone(identities[labels]), 5)
+    found = (nearest == labels[:, None]).sum()
+    dist.all_reduce(found)
+    if rank == 0:
+        print(f"top-5 accuracy {found.item() / CLASSES:.2f}")
 
 
 def main() -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations  # a PyTorch built without torch.distributed lacks its types
 
-import math
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,22 @@ from torch import Tensor
 from tricaffe.ops import checks
 from tricaffe.ops.margin import spec as margin_spec
 from tricaffe.ops.margin_loss import shards, spec
+from tricaffe.ops.margin_loss.head import Rule, Stats, rule, with_rule
 from tricaffe.ops.registry import PRIMITIVES
+from tricaffe.ops.top_k import spec as top_k_spec
 
 from .._dtensor import among, is_dtensor
 from .._executor import common_device
 from .._framework import XP, describe
 from .._functions import autocast_type
-from .._private import parameters_under_ddp
-from ._sharded_collectives import agree, gather
+from ._sampling import sample_size, sampled, updated_curriculum
+from ._sharded_collectives import Own, agree, gather, gather_rows, to_owners
+from ._sharded_guards import check_distinct, fingerprint, keep_out_of_ddp
 from ._sharded_state import Layout, hook_optimizer
 
 _OPTIONS = ("fallback", "straight_through", "sub_centers", "label_smoothing", "reduction")
-_SETTINGS = ("num_classes", "embedding_size", *margin_spec.PARAMETERS, *_OPTIONS, "sample_rate")
+_RULES = {"inter_top_k": 0, "inter_margin": 0.06, "inter_filter": 0.0}  # as a head pickled without them has them
+_SETTINGS = ("num_classes", "embedding_size", *margin_spec.PARAMETERS, *_OPTIONS, *_RULES, "curricular", "sample_rate")
 
 
 class ShardedArcFaceLoss(torch.nn.Module):
@@ -36,9 +41,11 @@ class ShardedArcFaceLoss(torch.nn.Module):
 
     With `sample_rate` below 1, a training step uses the batch's classes and random others, that share of each shard in
     all (Partial FC). The rest get a zero gradient, so the optimiser's momentum and weight decay still move them.
+
+    With `curricular=True` it is CurricularFace, and its buffer `t` follows the label cosines of all ranks' rows.
     """
 
-    __jit_unused_properties__ = ["local_classes", "_group", "_layout"]  # noqa: RUF012
+    __jit_unused_properties__ = ["local_classes", "curricular", "_group", "_layout"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -53,6 +60,10 @@ class ShardedArcFaceLoss(torch.nn.Module):
         sub_centers: int = 1,
         label_smoothing: float = 0.0,
         reduction: str = "mean",
+        inter_top_k: int = 0,
+        inter_margin: float | Tensor = 0.06,
+        inter_filter: float = 0.0,
+        curricular: bool = False,
         sample_rate: float = 1.0,
         process_group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
@@ -68,23 +79,43 @@ class ShardedArcFaceLoss(torch.nn.Module):
         self.margin, self.cos_margin, self.scale = margin, cos_margin, scale
         self.fallback, self.straight_through, self.sub_centers = fallback, straight_through, sub_centers
         self.label_smoothing, self.reduction, self.sample_rate = label_smoothing, reduction, sample_rate
+        self.inter_top_k, self.inter_margin, self.inter_filter = inter_top_k, inter_margin, inter_filter
         self.process_group = process_group
+        if checks.flag("curricular", curricular):
+            self.register_buffer(
+                "t", torch.zeros((), device=device, dtype=dtype if dtype == torch.float64 else torch.float32)
+            )
 
         self._options()
         checks.within("num_classes", num_classes, 1, spec.MOST_CENTRES // sub_centers * self._group.size())
         checks.within("embedding_size", embedding_size, 1, spec.MOST_DEPTH)
-        margin_spec.parameters(XP, torch.empty(0), margin_spec.Values(margin, cos_margin, scale))
+        nothing = torch.empty(0)
+        values = margin_spec.parameters(XP, nothing, margin_spec.Values(margin, cos_margin, scale))
+        with_rule(XP, spec.Inputs(nothing, nothing, nothing, *values), self._rule())
         self._split = shards.Split(self.num_classes, -(-self.num_classes // self._group.size()))
         rows = len(self.local_classes) * sub_centers
         self.weight = torch.nn.Parameter(torch.empty(rows, embedding_size, device=device, dtype=dtype))
         checks.dtype("weight", describe(self.weight))
         self.reset_parameters()
         self._hook_state_dict()
+        self._guard()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for name, default in _RULES.items():
+            if not hasattr(self, name):
+                setattr(self, name, default)
         if "_hooked" not in state:
             self._hook_state_dict()
+        self._guard()
+
+    def _guard(self) -> None:
+        keep_out_of_ddp(self)
+        self._compared = False  # whether a call has found the ranks' shards to differ
+
+    @property
+    def curricular(self) -> bool:
+        return hasattr(self, "t")
 
     @property
     def local_classes(self) -> range:
@@ -93,7 +124,9 @@ class ShardedArcFaceLoss(torch.nn.Module):
         return range(self.num_classes)[first : first + self._split.size]
 
     def reset_parameters(self) -> None:
-        """Ranks are often seeded alike, and their classes must not start at the same centres."""
+        """Ranks are often seeded alike, and their classes must not start at the same centres. `t` starts at 0."""
+        if self.curricular:
+            self.get_buffer("t").zero_()
         if not self.weight.is_meta:
             seed = int(torch.randint(2**62, (), device="cpu")) + self._group.rank()
             torch.nn.init.normal_(
@@ -112,16 +145,24 @@ class ShardedArcFaceLoss(torch.nn.Module):
         *,
         margin: float | Tensor | None = None,
         cos_margin: float | Tensor | None = None,
-    ) -> Tensor:
+        return_stats: bool = False,
+    ) -> Any:
         """The mean or sum over all ranks' rows, or this rank's rows for "none". Labels count over all classes.
 
         A margin given here, one value or one per row of this rank, replaces the module's for this call.
+        `return_stats=True` gives (loss, stats), with the label_cosine, rival_cosine and rival of this rank's rows.
         """
         given = zip(margin_spec.PARAMETERS, (margin, cos_margin, None), strict=True)
         values = [getattr(self, name) if x is None else x for name, x in given]
-        # The hosts' exchange cannot be traced.
-        loss = torch.compiler.disable(self._loss) if torch.compiler.is_compiling() else self._loss
-        return loss(embeddings, labels, values)
+        return _untraced(self._loss)(embeddings, labels, values, return_stats)
+
+    def top_k(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
+        """(cosines, classes), each [B, k]: the nearest of all classes to this rank's rows. Every rank must call it."""
+        return _untraced(self._top_k)(embeddings, k)
+
+    def predict(self, embeddings: Tensor) -> Tensor:
+        """Each of this rank's rows' nearest class, or -1 if it has none. Every rank must call it."""
+        return self.top_k(embeddings)[1][:, 0]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight" and is_dtensor(value):  # FSDP would mix up the ranks' shards
@@ -145,77 +186,119 @@ class ShardedArcFaceLoss(torch.nn.Module):
             raise ValueError(f"sample_rate must be above 0 and at most 1, got {self.sample_rate}")
         return spec.options(**{name: getattr(self, name) for name in _OPTIONS}, operands=operands)
 
-    def _checked(self, embeddings: Tensor, labels: Tensor, values: list[Any]) -> dict[str, str]:
-        """Check this rank's call, and return what all ranks must have in common."""
-        if any(parameter is self.weight for parameter in parameters_under_ddp()):
-            raise ValueError("ShardedArcFaceLoss must stay outside DistributedDataParallel, which mixes up its shards")
-        if among([embeddings, labels, *values]):
+    def _rule(self) -> Rule:
+        return rule(self.inter_top_k, self.inter_margin, self.inter_filter, self.t if self.curricular else None)
+
+    def _stand_in(self, *arguments: Any) -> Tensor:
+        """After the checks that every call needs: one class like the weight's, since a shard may have none."""
+        if among(arguments):
             raise TypeError("ShardedArcFaceLoss takes this rank's rows as plain tensors, got a DTensor: use to_local()")
-        options = self._options()
         checks.shape("weight", describe(self.weight), len(self.local_classes) * self.sub_centers, self.embedding_size)
-        one_class = self.weight.new_empty(self.sub_centers, self.embedding_size)  # a shard may have none
-        inputs = shards.checked(XP, embeddings, one_class, labels, margin_spec.Values(*values), options)
+        return self.weight.new_empty(self.sub_centers, self.embedding_size)
+
+    def _checked_loss(self, embeddings: Tensor, labels: Tensor, values: list[Any], stats: bool) -> dict[str, Any]:
+        options, weight = self._options(), self._stand_in(embeddings, labels, *values)
+        inputs = shards.checked(XP, embeddings, weight, labels, margin_spec.Values(*values), options, self._rule())
         common_device(PRIMITIVES["margin_cross_entropy"], inputs)
         if checks.value_checks_on(default=labels.is_cpu):
-            margin_spec.verify_labels(np.from_dlpack(labels.cpu()), self.num_classes)
-        facts = {name: getattr(self, name) for name in (*_SETTINGS, "training")}
-        facts |= {"embeddings": embeddings, "weight": one_class.requires_grad_(self.weight.requires_grad)}
-        facts |= dict(zip(margin_spec.PARAMETERS, values, strict=True))
-        return {name: _described(x) for name, x in facts.items()}
+            margin_spec.verify_labels(np.from_dlpack(inputs.labels.cpu()), self.num_classes)
+        facts = {"the call": "forward", "return_stats": checks.flag("return_stats", stats)}
+        facts |= {name: getattr(self, name) for name in (*_SETTINGS, "training")}
+        facts |= {"embeddings": embeddings, "weight": weight.requires_grad_(self.weight.requires_grad)}
+        return facts | dict(zip(margin_spec.PARAMETERS, values, strict=True))
 
-    def _loss(self, embeddings: Tensor, labels: Tensor, values: list[Any]) -> Tensor:
-        group, split = self._group, self._split
+    def _checked_top_k(self, embeddings: Tensor, k: int) -> dict[str, Any]:
+        options, weight = top_k_spec.options(k, self.sub_centers), self._stand_in(embeddings)
+        top_k_spec.check_k(options.k, self.num_classes)
+        common_device(PRIMITIVES["cosine_top_k"], shards.checked_search(XP, embeddings, weight, options))
+        facts = {"the call": "top_k", "k": options.k, "num_classes": self.num_classes, "sub_centers": self.sub_centers}
+        return facts | {"embeddings": embeddings.detach(), "weight": weight}
+
+    def _agreed(self, checked: Callable[..., dict[str, Any]], embeddings: Tensor, *arguments: Any) -> list[int]:
+        """Every rank's row count. `checked` checks this rank's call, and gives what all ranks must have in common."""
         facts: dict[str, str] | Exception
         try:
-            facts = self._checked(embeddings, labels, values)
+            facts = {name: _described(x) for name, x in checked(embeddings, *arguments).items()}
+            own = Own(len(embeddings), 0 if self._compared else fingerprint(self.weight))
         except (TypeError, ValueError) as error:
-            facts = error
-        agree(group, facts)
+            facts, own = error, Own()
+        everyone = agree(self._group, facts, own)
+        check_distinct([x.fingerprint for x in everyone])
+        self._compared = True
+        return [x.rows for x in everyone]
 
-        rank, ranks, rows = group.rank(), group.size(), len(embeddings)
-        embeddings, options = shards.widened(XP, embeddings, self._options(autocast_type(embeddings)))
-        # Backward divides by `ranks` on the way to the weight, and undoes that where DDP will average.
-        embeddings = gather(embeddings, group, ranks)
-        values = [self._for_all_rows(x) for x in values]
-        labels = gather(margin_spec.signed_labels(XP, labels, split.classes), group)
-        weight, local, classes = self._sampled(shards.local_labels(XP, labels, split, rank))
-        statistics = shards.statistics(XP, embeddings, weight, local, values, options, classes)
-        losses = shards.combined(XP, gather(statistics[None], group, 1 / ranks), labels, split, options)
-        if self.reduction == "none":
-            return losses[rank * rows : (rank + 1) * rows]
-        return losses.sum() / shards.counted(XP, labels, split.classes).clamp(min=1) if options.mean else losses.sum()
+    def _shard(self, rows: list[int]) -> shards.Shard:
+        group = self._group
+        owners = functools.partial(to_owners, group=group, rows=rows)
+        return shards.Shard(self._split, group.rank(), lambda x: gather(x[None], group), owners)
 
-    def _for_all_rows(self, value: float | Tensor) -> float | Tensor:
+    def _top_k(self, embeddings: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        rows = self._agreed(self._checked_top_k, embeddings, k)
+        embeddings = gather_rows(embeddings.detach(), self._group, rows)
+        return shards.nearest(XP, self._shard(rows), embeddings, self.weight, top_k_spec.options(k, self.sub_centers))
+
+    def _loss(self, embeddings: Tensor, labels: Tensor, values: list[Any], return_stats: bool) -> Any:
+        rows = self._agreed(self._checked_loss, embeddings, labels, values, return_stats)
+        group, split, shard, others = self._group, self._split, self._shard(rows), self._rule()
+        own = slice(sum(rows[: shard.index]), sum(rows[: shard.index + 1]))
+        options = self._options(autocast_type(embeddings))._replace(stats=bool(return_stats))
+        embeddings, options = shards.widened(XP, embeddings, options)
+        # Backward divides by the number of ranks on the way to the weight, and undoes that where DDP will average.
+        embeddings = gather_rows(embeddings, group, rows, len(rows))
+        all_values = margin_spec.Values(*(self._for_all_rows(x, rows) for x in values))
+        labels = gather_rows(margin_spec.signed_labels(XP, labels.flatten(), split.classes), group, rows)
+        weight, local, chosen, classes = self._sampled(shards.local_labels(XP, labels, split, shard.index))
+        shard = shard._replace(chosen=chosen)
+        inputs = with_rule(XP, spec.inputs(XP, embeddings, weight, local, all_values), others)
+        if self.curricular:
+            inputs = self._with_curriculum(shard, inputs)
+        partial, *stats = shards.partial(XP, shard, inputs, options, others, classes)
+        losses = shards.combined(XP, gather(partial[None], group, 1 / len(rows)), labels, split, options)
+        loss = losses[own] if self.reduction == "none" else losses.sum()
+        if options.mean:
+            loss = loss / shards.counted(XP, labels, split.classes).clamp(min=1)
+        return (loss, shards.combined_stats(XP, shard, Stats(*stats), labels[own])) if stats else loss
+
+    def _for_all_rows(self, value: Any, rows: list[int]) -> float | Tensor:
         """A learnt 0-d value gets its whole gradient on every rank, which is right with or without DDP's averaging."""
+        if isinstance(value, np.ndarray) and value.ndim:
+            value = XP.parameter(value, self.weight)
         if not isinstance(value, Tensor) or not (value.ndim or value.requires_grad):
             return value
         wide = value.to(self.weight.device, torch.promote_types(value.dtype, torch.float32))
-        everyone = gather(wide.reshape(-1), self._group, self._group.size())
-        return everyone if value.ndim else everyone.mean()
+        if value.ndim:
+            return gather_rows(wide, self._group, rows, len(rows))
+        return gather(wide[None], self._group, len(rows)).mean()
 
-    def _sampled(self, labels: Tensor) -> tuple[Tensor, Tensor, int]:
-        """The centres in use, the local labels among them, and the number of classes in use on all ranks.
-
-        A sample has room for a class per row, so its size does not depend on the labels and the host need not wait.
-        """
+    def _sampled(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor | None, int]:
+        """The centres in use, the local labels among them, their classes unless all, and all ranks' count of them."""
         if self.sample_rate == 1 or not self.training:
-            return self.weight, labels, self.num_classes
+            return self.weight, labels, None, self.num_classes
         counts = [self._split.count(rank) for rank in range(self._group.size())]
-        sizes = [min(count, max(math.ceil(self.sample_rate * count), len(labels))) for count in counts]
-        count, size = counts[self._group.rank()], sizes[self._group.rank()]
-        if size == count:
-            return self.weight, labels, sum(sizes)
-        here = (labels >= 0) & (labels < count)
-        priority = torch.rand(count + 1, dtype=torch.float32, device=labels.device)
-        priority.scatter_(0, torch.where(here, labels, count), 2.0)
-        chosen = priority[:count].topk(size, sorted=False).indices.sort().values
-        centres = self.weight.unflatten(0, (count, self.sub_centers)).index_select(0, chosen).flatten(0, 1)
-        return centres, torch.where(here, torch.searchsorted(chosen, labels), labels), sum(sizes)
+        sizes = [sample_size(count, self.sample_rate, len(labels)) for count in counts]
+        if (size := sizes[self._group.rank()]) == len(self.local_classes):
+            return self.weight, labels, None, sum(sizes)
+        return *sampled(self.weight, labels, size, self.sub_centers), sum(sizes)
+
+    def _with_curriculum(self, shard: shards.Shard, inputs: spec.Inputs) -> spec.Inputs:
+        """Every rank gets all rows' cosines, so `t` stays the same on all."""
+        cosines, bounds = shards.label_cosines(XP, shard, inputs, self.sub_centers)
+        t = self.get_buffer("t")
+        if self.training:
+            if t.itemsize < 4:  # the module was cast, and 16 bits would round most updates away
+                self.t = t = t.float()
+            t.copy_(updated_curriculum(t, cosines, inputs.labels >= 0))
+        return inputs._replace(rule_value=t.clone(), bounds=bounds)  # the next call may come before this one's backward
 
     def _hook_state_dict(self) -> None:
         self.register_state_dict_post_hook(_distribute_weight)
         self.register_load_state_dict_pre_hook(_take_own_shard)
         self._hooked = True
+
+
+def _untraced(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The hosts' exchange cannot be traced."""
+    return torch.compiler.disable(method) if torch.compiler.is_compiling() else method
 
 
 def _distribute_weight(head: ShardedArcFaceLoss, state: dict[str, Tensor], prefix: str, _: object) -> None:
@@ -229,7 +312,11 @@ def _take_own_shard(head: ShardedArcFaceLoss, state: dict[str, Tensor], prefix: 
 
 
 def _described(value: Any) -> str:
+    """An array's first size is left out: it is the rank's own row count."""
+    if isinstance(value, np.ndarray) and value.ndim:
+        return "a NumPy array"
     if not isinstance(value, Tensor):
         return f"{float(value):.15g}" if checks.is_real(value) else str(value)
+    shape = ", ".join(map(str, ["rows", *value.shape[1:]][: value.ndim]))
     tracked = value.requires_grad and torch.is_grad_enabled()
-    return f"{XP.dtype(value)} {list(value.shape)} {'with' if tracked else 'without'} a gradient"
+    return f"{XP.dtype(value)} [{shape}] {'with' if tracked else 'without'} a gradient"

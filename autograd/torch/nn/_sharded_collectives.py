@@ -5,7 +5,8 @@ from __future__ import annotations  # a PyTorch built without torch.distributed 
 import hashlib
 import json
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,25 +29,37 @@ def _hosts(group: Any) -> Any:
     return _HOSTS[group]
 
 
-def _from_every_rank(hosts: Any, value: Any) -> list[Any]:
-    """When all are equal, as they nearly always are, only a digest is sent."""
+class Own(NamedTuple):
+    """What a rank tells the others, and need not have in common with them. Neither is negative."""
+
+    rows: int = 0
+    fingerprint: int = 0
+
+
+def digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest())
+
+
+def _from_every_rank(hosts: Any, value: Any, numbers: Own) -> tuple[list[Any], list[Own]]:
+    """When all values are equal, as they nearly always are, only a digest is sent, in one message with the numbers."""
     text = json.dumps(value).encode()
-    digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
-    largest = torch.tensor([digest, -digest, len(text)], device="cpu")
+    slots = [x for rank in range(hosts.size()) for x in (numbers if rank == hosts.rank() else Own())]
+    largest = torch.tensor([digest(text), -digest(text), len(text), *slots], device="cpu")
     hosts.allreduce(largest, dist.ReduceOp.MAX).wait()
-    high, minus_low, length = largest.tolist()
+    high, minus_low, length = largest[:3].tolist()
+    everyones = [Own(*x) for x in largest[3:].view(hosts.size(), -1).tolist()]
     if high == -minus_low:
-        return [value] * hosts.size()
+        return [value] * hosts.size(), everyones
     own = torch.tensor(list(text.ljust(length)), dtype=torch.uint8, device="cpu")
     texts = [torch.empty_like(own) for _ in range(hosts.size())]
     hosts.allgather([texts], [own]).wait()
-    return [json.loads(bytes(x.tolist())) for x in texts]
+    return [json.loads(bytes(x.tolist())) for x in texts], everyones
 
 
-def agree(group: dist.ProcessGroup, facts: dict[str, str] | Exception) -> None:
+def agree(group: dist.ProcessGroup, facts: dict[str, str] | Exception, numbers: Own) -> list[Own]:
     """Raise on every rank, unless all hold the same facts. A rank whose own checks failed passes its error."""
     own = facts if isinstance(facts, dict) else f"{type(facts).__name__}: {facts}"
-    everyone = _from_every_rank(_hosts(group), own)
+    everyone, everyones_numbers = _from_every_rank(_hosts(group), own, numbers)
     if isinstance(facts, Exception):
         raise facts
     for rank, theirs in enumerate(everyone):
@@ -58,6 +71,7 @@ def agree(group: dist.ProcessGroup, facts: dict[str, str] | Exception) -> None:
                 f"{name} must be the same on every rank, got {everyone[0][name]} on rank 0 "
                 f"and {theirs[name]} on rank {rank}"
             )
+    return everyones_numbers
 
 
 def _collective(name: str, name_in_2_11: str) -> Any:
@@ -85,3 +99,21 @@ class _Gather(torch.autograd.Function):
 def gather(x: Tensor, group: dist.ProcessGroup, factor: float = 1.0) -> Tensor:
     """Every rank's `x`, joined along axis 0. The gradient is the sum of all ranks' gradients, times `factor`."""
     return _Gather.apply(x, group, factor)
+
+
+def gather_rows(x: Tensor, group: dist.ProcessGroup, rows: Sequence[int], factor: float = 1.0) -> Tensor:
+    """`gather` where each rank has its count in `rows`. The collectives need equal sizes, so padding travels too."""
+    most = max(rows)
+    if min(rows) == most:
+        return gather(x, group, factor)
+    padded = gather(torch.cat([x, x.new_zeros((most - len(x), *x.shape[1:]))]), group, factor)
+    return torch.cat(padded.split([n for count in rows for n in (count, most - count)])[::2])
+
+
+def to_owners(x: Tensor, group: dist.ProcessGroup, rows: Sequence[int]) -> Tensor:
+    """This rank's rows of every rank's `x`, which holds all ranks' rows: [ranks, own rows, ...]. No gradient."""
+    ranks, own = len(rows), rows[group.rank()]
+    parts = x.new_empty((ranks * own, *x.shape[1:]))
+    if x.numel():
+        dist.all_to_all_single(parts, x.contiguous(), [own] * ranks, list(rows), group=group)
+    return parts.unflatten(0, (ranks, own))

@@ -15,6 +15,15 @@ from torch import Tensor
 
 from tricaffe.ops.margin_loss.shards import Split
 
+from .._dtensor import is_dtensor
+from ._sharded_collectives import Own, agree
+
+_HOW_TO_SAVE = (
+    "torch.save keeps only the saving rank's shard. Save with torch.distributed.checkpoint, or first call "
+    "torch.distributed.checkpoint.state_dict.get_state_dict(model, optimizer, "
+    "options=StateDictOptions(full_state_dict=True)) on every rank, and torch.save its result on rank 0"
+)
+
 
 class Layout(NamedTuple):
     """Where a rank's rows lie in the whole weight, or in optimiser state of its shape."""
@@ -41,20 +50,31 @@ class Layout(NamedTuple):
 
     def local(self, name: str, saved: Tensor) -> Tensor:
         """This rank's rows of a DTensor, or of a plain tensor that holds all classes."""
-        from torch.distributed.tensor import DTensor, Shard
-
+        if is_dtensor(saved):
+            return self._own(name, saved)
         whole = self.split.classes * self.sub_centers, self.depth
         if saved.shape not in (whole, self.saved_shape):
             raise ValueError(f"{name} must hold all classes, with shape {list(whole)}, got {list(saved.shape)}")
-        if isinstance(saved, DTensor):
-            if saved.shape != self.saved_shape or saved.placements != (Shard(0),):
-                raise ValueError(
-                    f"{name} must be a DTensor of shape {list(self.saved_shape)} split on axis 0, "
-                    f"got {list(saved.shape)} with {saved.placements}"
-                )
-            return saved.to_local().flatten(0, -2)
         first = self.group.rank() * self.split.size
         return saved.reshape(self.saved_shape)[first : first + self.split.size].flatten(0, -2).clone()
+
+    def _own(self, name: str, saved: Any) -> Tensor:
+        """A DTensor from a file still knows whose shard it holds. Only the other ranks can tell, so all compare."""
+        from torch.distributed.tensor import Shard
+
+        mesh, rank, ranks = saved.device_mesh, self.group.rank(), self.group.size()
+        verdict: dict[str, str] | Exception = {"the call": "load_state_dict"}
+        if saved.shape != self.saved_shape or saved.placements != (Shard(0),):
+            verdict = ValueError(
+                f"{name} must be a DTensor of shape {list(self.saved_shape)} split on axis 0, "
+                f"got {list(saved.shape)} with {saved.placements}"
+            )
+        elif (held := ((mesh.get_coordinate() or [None])[0], mesh.size())) != (rank, ranks):
+            verdict = ValueError(
+                f"{name} must hold shard {rank} of {ranks}, got shard {held[0]} of {held[1]}: {_HOW_TO_SAVE}"
+            )
+        agree(self.group, verdict, Own())
+        return saved.to_local().flatten(0, -2)
 
 
 def hook_optimizer(optimizer: torch.optim.Optimizer, weight: Tensor, layout: Layout) -> None:
