@@ -63,7 +63,7 @@ def test_three_processes_then_two_on_the_kernels_from_their_checkpoints(tmp_path
     checks = "parity options initial_state low_precision small_losses labels sampling subgroup"
     checks += f" {HEAD_CHECKS} {CHECKS_BETWEEN_RANKS}"
     first = run_checks(3, "gloo", tmp_path, f"{checks} save example", torchrun=False, CUDA_VISIBLE_DEVICES="")
-    checks = "resume parity low_precision small_losses example"
+    checks = "resume parity low_precision small_losses rules curriculum row_counts nearest example"
     second = run_checks(2, "gloo", tmp_path, checks, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
     assert list(second) == [40, 50, 60]
     assert second[40] < first[30] < first[0] / 2
@@ -228,7 +228,7 @@ def test_jax_rules_and_stats(x64, devices, classes, options):
 
 
 @pytest.mark.parametrize(("sizes", "classes", "subs", "k"), [({"x": 2, "y": 2}, 5, 2, 5), ({"x": 2}, 23, 1, 4)])
-def test_jax_top_k(x64, sizes, classes, subs, k):
+def test_jax_top_k(device, x64, sizes, classes, subs, k):
     """With a tie across shards, a NaN centre, a NaN embedding, and padding that would win."""
     mesh, axis = host_mesh(**sizes), tuple(sizes)
     (embeddings, weight, _, _), _ = jax_problem(mesh.size, classes, subs)
