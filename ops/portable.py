@@ -17,10 +17,20 @@ CACHE_KEYS: list[Callable[[], AbstractContextManager[object]]] = []
 
 @contextmanager
 def portable() -> Iterator[None]:
-    """Within this block, each op that this thread calls or traces is its formula in the framework's own functions.
+    """Within this block, run every op as its formula in the framework's own functions.
 
-    A graph made here names no tricaffe op and no callback, so it runs on any device and without tricaffe. Values and
-    first derivatives are the op's. Bad boxes and labels give NaN, and no memory bound holds.
+    Use it around `torch.export`, `torch.jit.trace`, `torch.compile` or `jax.export`. A graph made here names no
+    tricaffe op and no callback, so it runs on any device and without tricaffe. The block affects only the calling
+    thread.
+
+    Values and first derivatives are the op's. Bad boxes and labels give NaN, and no memory bound holds. Adaptive
+    sampling with `reduction="max"` or with rotated boxes raises, and asks for a `sampling_ratio`.
+
+    Examples:
+        >>> with tricaffe.portable():
+        ...     program = torch.export.export(tc.nn.Tile(2), (torch.ones(1, 2),))
+        >>> program.module()(torch.tensor([[1.0, 2.0]]))
+        tensor([[1., 2., 1., 2.]])
     """
     before, SWITCH.on = SWITCH.on, True
     try:

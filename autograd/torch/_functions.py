@@ -27,13 +27,53 @@ Boxes = Tensor | Sequence[Tensor]
 
 @torch.fx.wrap
 def power(x: Tensor, power: float = 1.0, scale: float = 1.0, shift: float = 0.0) -> Tensor:
-    """(shift + scale·x)^power, elementwise."""
+    """Compute `(shift + scale * x) ** power` for each element, as Caffe's Power layer does.
+
+    A negative base gives NaN unless `power` is whole. If `power` or `scale` is 0, the result is a constant and the
+    gradient is 0, even where `x` is NaN.
+
+    Args:
+        x: Floats of any shape.
+        power: The exponent.
+        scale: The factor on `x`.
+        shift: What is added after scaling.
+
+    Returns:
+        A tensor with the shape and type of `x`.
+
+    Raises:
+        TypeError: If `x` is not a float tensor, or an option is not a number.
+        ValueError: If an option is not finite.
+
+    Examples:
+        >>> tc.power(torch.tensor([0.0, 1.0, 2.0]), power=2.0, scale=2.0, shift=1.0)
+        tensor([ 1.,  9., 25.])
+    """
     return power_spec.power(XP, x, power, scale, shift)
 
 
 @torch.fx.wrap
 def tile(x: Tensor, tiles: int, axis: int = 1) -> Tensor:
-    """`tiles` copies of `x`, joined along `axis`."""
+    """Join copies of `x` along one axis, as Caffe's Tile layer does.
+
+    The gradient of `x` is the sum over its copies.
+
+    Args:
+        x: Floats, integers or bools, with at least one axis.
+        tiles: The number of copies, at least 1.
+        axis: The axis that grows. A negative one counts from the end.
+
+    Returns:
+        A tensor of `x`'s type that is `tiles` times as long along `axis`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If `tiles` or `axis` is out of range.
+
+    Examples:
+        >>> tc.tile(torch.tensor([[1, 2]]), 3)
+        tensor([[1, 2, 1, 2, 1, 2]])
+    """
     return tile_spec.tile(XP, x, tiles, axis)
 
 
@@ -47,17 +87,64 @@ def bucket_one_hot(
     axis: int | None = None,
     min_axes: int = 0,
 ) -> Tensor:
-    """The one-hot code of each value's bucket, with MyCaffe's surrogate gradient.
+    """Give the one-hot code of the bucket that each value falls in, as MyCaffe's OneHot layer does.
 
-    `bins` is a number of equal buckets between `min` and `max`, or a sequence of rising edges. The buckets go on a new
-    last axis, or replace `axis`, from which on all sizes must be 1.
+    A bucket includes its lower edge. NaN and values below the range go to the first bucket, and values above it to the
+    last. The gradient is MyCaffe's stand-in for a derivative: the upstream gradient at the hot bucket, minus its sum
+    over the other buckets, divided by the number of buckets.
+
+    Args:
+        x: Floats of any shape.
+        bins: The number of equal buckets between `min` and `max`, or a list of n + 1 rising edges for n buckets. With
+            edges, `min` and `max` are not used.
+        min: The lower edge of the first bucket.
+        max: The upper edge of the last bucket.
+        axis: The axis that the buckets replace, or `None` for a new last axis. That axis of `x` and all later ones must
+            have size 1. MyCaffe's default is 2.
+        min_axes: Axes of size 1 are appended until the result has this many. MyCaffe's default is 4.
+
+    Returns:
+        Zeros and ones of `x`'s type. By default the shape is `[*x.shape, buckets]`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If the edges do not rise, an option is out of range, or `x` has a size other than 1 from `axis` on.
+
+    Examples:
+        >>> tc.bucket_one_hot(torch.tensor([-5.0, 0.0, 0.7]), bins=4)
+        tensor([[1., 0., 0., 0.],
+                [0., 0., 1., 0.],
+                [0., 0., 0., 1.]])
     """
     return one_hot_spec.bucket_one_hot(XP, x, bins, min, max, axis, min_axes)
 
 
 @torch.fx.wrap
 def cosin_add_m(cosine: Tensor, labels: Tensor, m: float | Tensor = 0.5) -> Tensor:
-    """Caffe's CosinAddm: add the angle `m`, in radians, to each row's cosine at its label."""
+    """Add an angle to each row's cosine at its label, as Caffe's CosinAddm layer does.
+
+    The label's entry `c` becomes `cos(acos(c) + m)`. If `c ≤ cos(π − m)` it becomes `c − m * sin(m)` instead, and if
+    `c ≥ 1` it stays. For new models, use [`angular_margin`][tricaffe.torch.angular_margin].
+
+    Args:
+        cosine: Cosines of shape `[N, classes]`. Further axes of size 1 are allowed.
+        labels: Each row's class, as integers or whole floats of shape `[N]`. Further axes of size 1 are allowed. A
+            negative label leaves its row unchanged.
+        m: The angle added at the label, in radians. It is a number between −π and π, a 0-d tensor, or a tensor with one
+            value per row.
+
+    Returns:
+        A new tensor with the shape and type of `cosine`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong. On a CPU, also if a label is not below the number of classes;
+            on a GPU that row gives NaN.
+
+    Examples:
+        >>> tc.cosin_add_m(torch.tensor([[0.5, 0.25]]), torch.tensor([0]), m=0.5)
+        tensor([[0.0236, 0.2500]])
+    """
     return margin_spec.cosin_add_m(XP, cosine, labels, m)
 
 
@@ -72,9 +159,45 @@ def angular_margin(
     fallback: str = "linear",
     straight_through: bool = False,
 ) -> Tensor:
-    """scale · `cosine` [N, classes], with cos(θ + margin) − cos_margin at each row's label.
+    """Turn cosines into logits, with an ArcFace or CosFace margin at each row's label.
 
-    Either margin may be a 0-d or per-row tensor, which gets a gradient. A negative label leaves its row without one.
+    The label's entry is clamped to `c` in [−1, 1]. With `θ = acos(c)`, it becomes `cos(θ + margin) − cos_margin`. Then
+    all entries are multiplied by `scale`. A margin or scale that is a tensor gets a gradient.
+
+    Past π the cosine rises again, which would reward a worse angle. So `fallback` replaces `cos(θ + margin)`:
+
+        "linear"        c − margin * sin(margin)    where θ + margin ≥ π
+        "continuous"    c − (1 − cos(margin))       where θ + margin ≥ π
+        "easy"          c                           where c ≤ 0
+        "clip"          −1, or 1                    where θ + margin is above π, or below 0
+        "none"          nowhere
+
+    Args:
+        cosine: Cosines of shape `[N, classes]`.
+        labels: Each row's class, as integers of shape `[N]` or `[N, 1]`. A row with a negative label gets no margin.
+        margin: The angle added at the label, in radians. It is a number between −π and π, a 0-d tensor, or a tensor
+            with one value per row.
+        cos_margin: What is then subtracted from the label's cosine, as in CosFace. It is a number, a 0-d tensor, or a
+            tensor with one value per row.
+        scale: The factor that turns cosines into logits. It is a number or a 0-d tensor.
+        fallback: What replaces `cos(θ + margin)` at large angles: `"linear"`, `"continuous"`, `"easy"`, `"clip"` or
+            `"none"`.
+        straight_through: Whether backward treats the margin as a constant offset, as insightface does. The values do
+            not change, and the slope at the label is `scale`.
+
+    Returns:
+        The logits, with the shape and type of `cosine`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong. On a CPU, also if a label is not below the number of classes;
+            on a GPU that row gives NaN.
+
+    Examples:
+        >>> cosine = torch.tensor([[0.5, 0.25], [0.5, 0.25]])
+        >>> tc.angular_margin(cosine, torch.tensor([0, -1]), margin=0.5, scale=4.0)
+        tensor([[0.0944, 1.0000],
+                [2.0000, 1.0000]])
     """
     options = margin_spec.options(fallback, straight_through)
     return margin_spec.angular_margin(XP, cosine, labels, margin_spec.Values(margin, cos_margin, scale), options)
@@ -107,10 +230,61 @@ def margin_cross_entropy(
     curriculum: float | Tensor | None = None,
     return_stats: bool = False,
 ) -> Any:
-    """Cross-entropy of `angular_margin(normalize(embeddings) @ normalize(weight).T, ...)`, without that matrix.
+    """Compute the ArcFace or CosFace loss from embeddings and class centres, in bounded memory.
 
-    `embeddings` is [B, D] and `weight` is [classes · sub_centers, D]. Rows with a negative label are ignored.
-    `return_stats=True` gives (loss, stats), with each row's label_cosine, rival_cosine and rival.
+    It is the cross-entropy of [`angular_margin`][tricaffe.torch.angular_margin] applied to
+    `normalize(embeddings) @ normalize(weight).T`, but it goes through the classes a chunk at a time. `margin`,
+    `cos_margin` and `scale` get gradients if they are tensors. The loss has no forward mode and no second derivative.
+
+    `inter_top_k`, `inter_filter` and `curriculum` are rules that change the cosines of the classes other than the
+    label. At most one of them may be on.
+
+    Args:
+        embeddings: Floats of shape `[B, D]`. They need not be normalised.
+        weight: The class centres, of shape `[classes * sub_centers, D]`. They need not be normalised, and may have
+            another float type than `embeddings`.
+        labels: Each row's class, as integers of shape `[B]` or `[B, 1]`. A row with a negative label is ignored.
+        margin: The angle added at the label, in radians. It is a number between −π and π, a 0-d tensor, or a tensor
+            with one value per row.
+        cos_margin: What is then subtracted from the label's cosine, as in CosFace. It is a number, a 0-d tensor, or a
+            tensor with one value per row.
+        scale: The factor that turns cosines into logits. It is a number or a 0-d tensor.
+        fallback: What replaces `cos(θ + margin)` at large angles: `"linear"`, `"continuous"`, `"easy"`, `"clip"` or
+            `"none"`. [`angular_margin`][tricaffe.torch.angular_margin] describes them.
+        straight_through: Whether backward treats the margin as a constant offset, as insightface does. The values do
+            not change, and the slope at the label is `scale`.
+        sub_centers: The number of centres per class, from 1 to 64. A class's centres are adjacent rows of `weight`, and
+            the nearest one counts.
+        label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
+        reduction: `"mean"` over the rows that are not ignored, `"sum"`, or `"none"` for a loss per row. The mean of no
+            rows is 0.
+        inter_top_k: How many of each row's nearest other classes get `inter_margin`, from 0 to 32.
+        inter_margin: The angle, in radians, by which those classes are moved nearer. Their cosine becomes
+            `cos(θ − inter_margin)`. It is a number or a 0-d tensor, and gets no gradient.
+        inter_filter: Another class's cosine counts as 0 if it is above this. 0 turns the filter off.
+        curriculum: CurricularFace's `t`, or `None` to turn that rule off. Another class's cosine `c` becomes
+            `c * (t + c)` if it is above the label's `cos(θ + margin)`. It is a number or a 0-d tensor, and gets no
+            gradient.
+        return_stats: Whether to return each row's statistics too.
+
+    Returns:
+        The loss, in float32, or in float64 if `embeddings` or `weight` is. It is 0-d, or `[B]` with `reduction="none"`.
+        With `return_stats=True`, the result is `(loss, stats)`. `stats` is a named tuple of three `[B]` tensors without
+        gradients, taken before any margin or rule. `label_cosine` is the cosine to the row's own class, `rival` is the
+        nearest other class, and `rival_cosine` is the cosine to that.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong. Two rules at once are wrong too. On a CPU, also if a label is
+            not below the number of classes; on a GPU that row's loss is NaN.
+
+    Examples:
+        >>> embeddings, weight = torch.tensor([[3.0, 4.0]]), torch.eye(2)
+        >>> loss, stats = tc.margin_cross_entropy(embeddings, weight, torch.tensor([1]), return_stats=True)
+        >>> round(loss.item(), 2)
+        11.88
+        >>> stats.label_cosine, stats.rival_cosine, stats.rival
+        (tensor([0.8000]), tensor([0.6000]), tensor([0]))
     """
     operands = autocast_type(embeddings)
     options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction, operands)
@@ -120,7 +294,31 @@ def margin_cross_entropy(
 
 
 def cosine_top_k(embeddings: Tensor, weight: Tensor, k: int = 1, *, sub_centers: int = 1) -> tuple[Tensor, Tensor]:
-    """(cosines, classes), each [B, k]: every row's nearest classes, nearest first. No [B, classes] matrix is made."""
+    """Find each embedding's `k` nearest classes by cosine, in bounded memory.
+
+    The cosines are computed in float32, or in float64 if either input is, whatever autocast says. They have no
+    gradient. A class with a non-finite centre is never chosen.
+
+    Args:
+        embeddings: Floats of shape `[B, D]`. They need not be normalised.
+        weight: The class centres, or a gallery of embeddings, of shape `[classes * sub_centers, D]`. They need not be
+            normalised.
+        k: How many classes to return per row, from 1 to 128 and at most the number of classes.
+        sub_centers: The number of centres per class, from 1 to 64. A class's centres are adjacent rows of `weight`, and
+            the nearest one counts.
+
+    Returns:
+        `(cosines, classes)`, each of shape `[B, k]`, with the nearest class first and the lower class first on a tie.
+        Where no class can be chosen, as for a non-finite embedding, the cosine is NaN and the class is −1.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong.
+
+    Examples:
+        >>> tc.cosine_top_k(torch.tensor([[3.0, 0.0, 4.0]]), torch.eye(3), k=2)
+        (tensor([[0.8000, 0.6000]]), tensor([[2, 0]]))
+    """
     return top_k_spec.cosine_top_k(XP, embeddings, weight, k, sub_centers)
 
 
@@ -153,9 +351,39 @@ def caffe_roi_align(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """Caffe's ROIAlign, quirks included: a bilinear sample on the map's last row or column gives 0.
+    """Pool boxes of a feature map into a grid of bins, as Caffe's ROIAlign layer does, quirks included.
 
-    `rois` is [K, 5]: batch index, x1, y1, x2, y2. `multi_interpolate` takes the largest of four samples per bin.
+    A box includes its last pixel, and each bin has one sample, at its centre. **A bilinear sample on or past the map's
+    last row or column gives 0.** Weights trained in Caffe rely on that. For new models, use
+    [`roi_align`][tricaffe.torch.roi_align].
+
+    Args:
+        input: The feature map, of shape `[N, C, H, W]`.
+        rois: A tensor of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels. A list
+            with one `[L, 4]` tensor per image, without the index, also works. So does a blob of shape `[K, 5, 1, 1]`.
+            The boxes get no gradient.
+        output_size: The number of bins, as one integer or `(height, width)`.
+        spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
+        pad_ratio: The share of the box's width or height that is first added on each side. Here the width is
+            `x2 − x1 + 1`, and likewise the height.
+        interpolation: `"bilinear"` or `"bicubic"`. Bicubic uses Keys' kernel with a = −1, and gives no zeros at the
+            edge.
+        multi_interpolate: Whether a bin is the largest of four samples, at its quarter points, instead of the one at
+            its centre.
+        memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
+
+    Returns:
+        The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong. On a CPU, also if a box is not finite or has an index out of
+            range; on a GPU that box gives NaN.
+
+    Examples:
+        >>> ramp = torch.arange(8.0).expand(1, 1, 8, 8)  # each pixel holds its column
+        >>> tc.caffe_roi_align(ramp, torch.tensor([[0.0, 1, 1, 5, 5]]), (1, 2))
+        tensor([[[[2.2500, 4.7500]]]])
     """
     options = roi_spec.caffe_options(output_size, spatial_scale, pad_ratio, interpolation, multi_interpolate)
     return _pool([input], rois, None, options, memory_format)
@@ -176,7 +404,44 @@ def roi_align(
     box_grad: bool = False,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """A drop-in for `torchvision.ops.roi_align`. `boxes` is [K, 5], or a list with one [L, 4] per image."""
+    """Pool boxes of a feature map into a grid of bins, as `torchvision.ops.roi_align` does.
+
+    Each box is cut into equal bins, and each bin is the mean of a regular grid of interpolated samples. On a map W
+    pixels wide, a sample outside [−1, W] counts as 0, and any other is moved onto the map; the same holds for the
+    height. The keyword-only options go beyond torchvision's.
+
+    Args:
+        input: The feature map, of shape `[N, C, H, W]`.
+        boxes: A tensor of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels. A
+            list with one `[L, 4]` tensor per image, without the index, also works.
+        output_size: The number of bins, as one integer or `(height, width)`.
+        spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
+        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
+            rounded up.
+        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
+            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        interpolation: `"bilinear"` or `"bicubic"`. Bicubic uses Keys' kernel with a = −0.75, as `grid_sample` does.
+        pad_ratio: The share of the box's width or height that is first added on each side.
+        reduction: Whether a bin is the `"mean"` or the `"max"` of its samples.
+        box_grad: Whether the boxes' coordinates get a gradient.
+        memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
+
+    Returns:
+        The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong. On a CPU, also if a box is not finite or has an index out of
+            range; on a GPU that box gives NaN.
+
+    Examples:
+        >>> ramp = torch.arange(8.0).expand(1, 1, 8, 8)  # each pixel holds its column
+        >>> boxes = torch.tensor([[0.0, 1, 1, 5, 5]])
+        >>> tc.roi_align(ramp, boxes, (1, 2))
+        tensor([[[[2., 4.]]]])
+        >>> tc.roi_align(ramp, boxes, (1, 2), aligned=True)
+        tensor([[[[1.5000, 3.5000]]]])
+    """
     options = roi_spec.box_options(
         output_size, spatial_scale, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
     )
@@ -200,7 +465,47 @@ def multiscale_roi_align(
     box_grad: bool = False,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """`roi_align` over a feature pyramid, in one launch. A box's area picks its map, unless `levels` does."""
+    """Pool each box from the map of a feature pyramid that suits its size.
+
+    This is [`roi_align`][tricaffe.torch.roi_align] over several maps at once. A map's level is `−log2(scale)`, rounded.
+    A box goes to the coarsest map whose level is at most `canonical_level + log2(sqrt(area) / canonical_scale)`, or
+    else to the finest map. If that rule has several maps to choose from, a box of negative area gives zeros. A map
+    without boxes gets a zero gradient.
+
+    Args:
+        features: From 1 to 16 maps of shape `[N, C, H, W]`, which may differ in H and W only. The finest comes first,
+            unless `levels` is given.
+        boxes: A tensor of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels. A
+            list with one `[L, 4]` tensor per image, without the index, also works.
+        output_size: The number of bins, as one integer or `(height, width)`.
+        scales: For each map, its pixels per image pixel, such as `[1 / 8, 1 / 16]`.
+        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
+            rounded up.
+        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
+            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        canonical_scale: The side, in image pixels, of the smallest square box that belongs to `canonical_level`.
+        canonical_level: The level of such a box. Level 4 is the map of scale 1/16.
+        levels: Integers of shape `[K]` that give each box's position in `features`, or `None` to choose by area.
+        interpolation: `"bilinear"` or `"bicubic"`. Bicubic uses Keys' kernel with a = −0.75, as `grid_sample` does.
+        pad_ratio: The share of the box's width or height that is first added on each side.
+        reduction: Whether a bin is the `"mean"` or the `"max"` of its samples.
+        box_grad: Whether the boxes' coordinates get a gradient.
+        memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
+
+    Returns:
+        The pooled boxes, of shape `[K, C, height, width]` and of the features' type. They keep the order of `boxes`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong. On a CPU, also if a box is not finite or has an index out of
+            range; on a GPU that box gives NaN.
+
+    Examples:
+        >>> features = [torch.full((1, 1, 64, 64), 8.0), torch.full((1, 1, 32, 32), 16.0)]
+        >>> boxes = torch.tensor([[0.0, 0, 0, 100, 100], [0, 0, 0, 300, 300]])
+        >>> tc.multiscale_roi_align(features, boxes, 1, scales=[1 / 8, 1 / 16]).flatten()
+        tensor([ 8., 16.])
+    """
     options = roi_spec.box_options(
         output_size, 1.0, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
     )
@@ -220,7 +525,39 @@ def roi_align_rotated(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """mmcv's rotated RoIAlign. `boxes` is [K, 6]: batch index, centre x and y, width, height, angle in radians."""
+    """Pool rotated boxes of a feature map into a grid of bins, as mmcv's `roi_align_rotated` does.
+
+    The samples are laid out as in [`roi_align`][tricaffe.torch.roi_align], and then turned about the box's centre. Each
+    bin is the mean of its bilinear samples. The boxes get no gradient.
+
+    Args:
+        input: The feature map, of shape `[N, C, H, W]`.
+        boxes: A tensor of shape `[K, 6]` whose columns are the image's index, the centre's x and y, the width and the
+            height in image pixels, and the angle in radians. A list with one `[L, 5]` tensor per image, without the
+            index, also works.
+        output_size: The number of bins, as one integer or `(height, width)`.
+        spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
+        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
+            rounded up.
+        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
+            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        clockwise: Whether a positive angle turns the box clockwise, in an image whose y axis points down.
+        memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
+
+    Returns:
+        The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong. On a CPU, also if a box is not finite or has an index out of
+            range; on a GPU that box gives NaN.
+
+    Examples:
+        >>> ramp = torch.arange(8.0).expand(1, 1, 8, 8)  # each pixel holds its column
+        >>> half_turn = torch.tensor([[0, 3, 3, 4, 4, torch.pi]])
+        >>> tc.roi_align_rotated(ramp, half_turn, (1, 2))
+        tensor([[[[3.5000, 1.5000]]]])
+    """
     options = roi_spec.rotated_options(output_size, spatial_scale, sampling_ratio, aligned, clockwise)
     return _pool([input], boxes, None, options, memory_format)
 
@@ -240,7 +577,43 @@ def multiscale_roi_align_rotated(
     levels: Tensor | None = None,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """`roi_align_rotated` over a pyramid, in one launch. A box's area picks its map, unless `levels` does."""
+    """Pool each rotated box from the map of a feature pyramid that suits its size.
+
+    This is [`roi_align_rotated`][tricaffe.torch.roi_align_rotated] over several maps at once. Boxes go to their maps as
+    in [`multiscale_roi_align`][tricaffe.torch.multiscale_roi_align], with width times height as the area.
+
+    Args:
+        features: From 1 to 16 maps of shape `[N, C, H, W]`, which may differ in H and W only. The finest comes first,
+            unless `levels` is given.
+        boxes: A tensor of shape `[K, 6]` whose columns are the image's index, the centre's x and y, the width and the
+            height in image pixels, and the angle in radians. A list with one `[L, 5]` tensor per image, without the
+            index, also works.
+        output_size: The number of bins, as one integer or `(height, width)`.
+        scales: For each map, its pixels per image pixel, such as `[1 / 8, 1 / 16]`.
+        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
+            rounded up.
+        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
+            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        clockwise: Whether a positive angle turns the box clockwise, in an image whose y axis points down.
+        canonical_scale: The side, in image pixels, of the smallest square box that belongs to `canonical_level`.
+        canonical_level: The level of such a box. Level 4 is the map of scale 1/16.
+        levels: Integers of shape `[K]` that give each box's position in `features`, or `None` to choose by area.
+        memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
+
+    Returns:
+        The pooled boxes, of shape `[K, C, height, width]` and of the features' type. They keep the order of `boxes`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong. On a CPU, also if a box is not finite or has an index out of
+            range; on a GPU that box gives NaN.
+
+    Examples:
+        >>> features = [torch.full((1, 1, 64, 64), 8.0), torch.full((1, 1, 32, 32), 16.0)]
+        >>> boxes = torch.tensor([[0, 256, 256, 100, 100, 0.5], [0, 256, 256, 300, 300, 0.5]])
+        >>> tc.multiscale_roi_align_rotated(features, boxes, 1, scales=[1 / 8, 1 / 16]).round().flatten()
+        tensor([ 8., 16.])
+    """
     options = roi_spec.rotated_options(output_size, 1.0, sampling_ratio, aligned, clockwise)
     options = roi_spec.over_pyramid(options, scales, canonical_scale, canonical_level)
     return _pool(roi_spec.map_list(features), boxes, levels, options, memory_format)

@@ -23,6 +23,15 @@ class RoIAlignRotatedDegrees(RoIAlignRotated):
     """For detectron2's `ROIAlignRotated`, whose angles are in degrees."""
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
+        """Pool each box, as `RoIAlignRotated` does.
+
+        Args:
+            input: The feature map, of shape `[N, C, H, W]`.
+            rois: A tensor of shape `[K, 6]`, as for `RoIAlignRotated`, but with the angle in degrees.
+
+        Returns:
+            The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+        """
         return super().forward(input, _in_radians(_rois(rois, 6), checks.array(XP, "input", input)))
 
 
@@ -41,7 +50,15 @@ class Detectron2Pooler(Extractor):
     canonical_level: int
 
     def forward(self, x: Sequence[Tensor], box_lists: Sequence[Any]) -> Tensor:
-        """`box_lists` has a `Boxes` or `RotatedBoxes` for each image."""
+        """Pool each box from the map that detectron2 would choose for it.
+
+        Args:
+            x: One map of shape `[N, C, H, W]` per level, finest first.
+            box_lists: A `Boxes` or `RotatedBoxes` for each image, in image pixels and degrees.
+
+        Returns:
+            The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+        """
         maps = _maps("x", x, len(self.level_poolers), len(self.level_poolers))
         rotated = isinstance(self.level_poolers[0], RoIAlignRotated)
         rois = _joined(box_lists, maps[0], 5 if rotated else 4)
@@ -64,7 +81,17 @@ class MMDetExtractor(Extractor):
         return len(self.featmap_strides)
 
     def forward(self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: Any = None) -> Tensor:
-        """`roi_scale_factor` grows each box once its map is chosen, unless there is only one map."""
+        """Pool each box from the map that mmdetection or mmrotate would choose for it.
+
+        Args:
+            feats: Maps of shape `[N, C, H, W]`, finest first, and at most one per layer.
+            rois: A tensor of shape `[K, 5]` as for `RoIAlign`, or `[K, 6]` as for `RoIAlignRotated`.
+            roi_scale_factor: A factor on each box's sides, applied once its map is chosen. It is ignored if there is
+                only one map. Rotated boxes also take a pair, for the height and the width.
+
+        Returns:
+            The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+        """
         maps = _maps("feats", feats, 1, len(self.roi_layers))
         rotated = isinstance(self.roi_layers[0], RoIAlignRotated)
         rois = _at_least(_rois(rois, 6 if rotated else 5), maps[0])

@@ -20,7 +20,23 @@ from ._script import Boxes, Pooler, as_list
 
 
 class Power(Layer):
-    """(shift + scale·x)^power, elementwise."""
+    """Computes `(shift + scale * x) ** power` for each element, as Caffe's Power layer does.
+
+    The function [`power`][tricaffe.torch.power] describes the options in full.
+
+    Args:
+        power: The exponent.
+        scale: The factor on `x`.
+        shift: What is added after scaling.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> tc.nn.Power(2.0, shift=1.0)(torch.tensor([1.0, 2.0]))
+        tensor([4., 9.])
+    """
 
     power: float
     scale: float
@@ -30,11 +46,34 @@ class Power(Layer):
         super().__init__(**power_spec.options(power, scale, shift)._asdict())
 
     def forward(self, x: Tensor) -> Tensor:
+        """Scale, shift and raise `x`.
+
+        Args:
+            x: Floats of any shape.
+
+        Returns:
+            A tensor with the shape and type of `x`.
+        """
         return functions.power(x, **self._keywords())
 
 
 class Tile(Layer):
-    """`tiles` copies of the input, joined along `axis`."""
+    """Joins copies of its input along one axis, as Caffe's Tile layer does.
+
+    The function [`tile`][tricaffe.torch.tile] describes the options in full.
+
+    Args:
+        tiles: The number of copies, at least 1.
+        axis: The axis that grows. A negative one counts from the end.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> tc.nn.Tile(2)(torch.tensor([[1, 2]]))
+        tensor([[1, 2, 1, 2]])
+    """
 
     tiles: int
     axis: int
@@ -43,11 +82,38 @@ class Tile(Layer):
         super().__init__(**tile_spec.options(tiles, axis)._asdict())
 
     def forward(self, x: Tensor) -> Tensor:
+        """Repeat `x`.
+
+        Args:
+            x: Floats, integers or bools, with at least one axis.
+
+        Returns:
+            A tensor of `x`'s type that is `tiles` times as long along `axis`.
+        """
         return functions.tile(x, **self._keywords())
 
 
 class BucketOneHot(Layer):
-    """The one-hot code of each value's bucket, with MyCaffe's surrogate gradient."""
+    """Gives the one-hot code of the bucket that each value falls in, as MyCaffe's OneHot layer does.
+
+    The function [`bucket_one_hot`][tricaffe.torch.bucket_one_hot] describes the options in full.
+
+    Args:
+        bins: The number of equal buckets between `min` and `max`, or a list of n + 1 rising edges for n buckets.
+        min: The lower edge of the first bucket.
+        max: The upper edge of the last bucket.
+        axis: The axis that the buckets replace, or `None` for a new last axis.
+        min_axes: Axes of size 1 are appended until the result has this many.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> tc.nn.BucketOneHot([0.0, 0.1, 1.0])(torch.tensor([0.05, 0.5]))
+        tensor([[1., 0.],
+                [0., 1.]])
+    """
 
     bins: int | Sequence[float]
     min: float
@@ -69,11 +135,39 @@ class BucketOneHot(Layer):
         super().__init__(bins=options.edges or options.bins, min=min, max=max, axis=axis, min_axes=min_axes)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Encode `x`.
+
+        Args:
+            x: Floats of any shape.
+
+        Returns:
+            Zeros and ones of `x`'s type. By default the shape is `[*x.shape, buckets]`.
+        """
         return functions.bucket_one_hot(x, **self._keywords())
 
 
 class CosinAddm(MarginLayer):
-    """Caffe's CosinAddm. In eval mode it is the identity, and needs no labels, unless `transform_test` is set."""
+    """Adds an angle to each row's cosine at its label, as Caffe's CosinAddm layer does.
+
+    In eval mode it returns its input and needs no labels, unless `transform_test` is set.
+
+    The function [`cosin_add_m`][tricaffe.torch.cosin_add_m] describes the options in full.
+
+    Args:
+        m: The angle added at the label, in radians.
+        transform_test: Whether to add the margin in eval mode too.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> layer, cosine = tc.nn.CosinAddm(m=0.5), torch.tensor([[0.5, 0.25]])
+        >>> layer(cosine, torch.tensor([0]))
+        tensor([[0.0236, 0.2500]])
+        >>> layer.eval()(cosine)
+        tensor([[0.5000, 0.2500]])
+    """
 
     _scheduled: ClassVar[dict[str, Callable[[str, float], float]]] = {"m": margin_spec.angle}
     m: float | Tensor
@@ -83,6 +177,16 @@ class CosinAddm(MarginLayer):
         super().__init__(m=m, transform_test=checks.flag("transform_test", transform_test))
 
     def forward(self, cosine: Tensor, labels: Tensor | None = None) -> Tensor:
+        """Add the margin, in training mode or with `transform_test`.
+
+        Args:
+            cosine: Cosines of shape `[N, classes]`. Further axes of size 1 are allowed.
+            labels: Each row's class, as integers or whole floats of shape `[N]`. Further axes of size 1 are allowed. A
+                negative label leaves its row unchanged. They may be `None` when no margin is added.
+
+        Returns:
+            A tensor with the shape and type of `cosine`.
+        """
         if not (self.training or self.transform_test):
             return cosine
         if labels is None:
@@ -91,7 +195,30 @@ class CosinAddm(MarginLayer):
 
 
 class AngularMargin(MarginLayer):
-    """scale · cosine, with cos(θ + margin) − cos_margin at each row's label, in training and eval mode alike."""
+    """Turns cosines into logits, with an ArcFace or CosFace margin at each row's label.
+
+    It does the same in training and eval mode. `margin`, `cos_margin` and `scale` may be assigned at any time, and
+    nothing recompiles.
+
+    The function [`angular_margin`][tricaffe.torch.angular_margin] describes the options in full.
+
+    Args:
+        margin: The angle added at the label, in radians.
+        cos_margin: What is then subtracted from the label's cosine, as in CosFace.
+        scale: The factor that turns cosines into logits.
+        fallback: What replaces `cos(θ + margin)` at large angles: `"linear"`, `"continuous"`, `"easy"`, `"clip"` or
+            `"none"`.
+        straight_through: Whether backward treats the margin as a constant offset, as insightface does.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> layer = tc.nn.AngularMargin(margin=0.5, scale=4.0)
+        >>> layer(torch.tensor([[0.5, 0.25]]), torch.tensor([0]))
+        tensor([[0.0944, 1.0000]])
+    """
 
     margin: float | Tensor
     cos_margin: float | Tensor
@@ -119,7 +246,18 @@ class AngularMargin(MarginLayer):
         margin: float | Tensor | None = None,
         cos_margin: float | Tensor | None = None,
     ) -> Tensor:
-        """A margin given here, one value or one per row, stands in for the module's during this call."""
+        """Apply the margins and the scale.
+
+        Args:
+            cosine: Cosines of shape `[N, classes]`.
+            labels: Each row's class, as integers of shape `[N]` or `[N, 1]`. A row with a negative label gets no
+                margin.
+            margin: An angle in radians, or one per row, that replaces the module's `margin` in this call.
+            cos_margin: A value, or one per row, that replaces the module's `cos_margin` in this call.
+
+        Returns:
+            The logits, with the shape and type of `cosine`.
+        """
         return functions.angular_margin(
             cosine,
             labels,
@@ -132,7 +270,30 @@ class AngularMargin(MarginLayer):
 
 
 class CaffeRoIAlign(Layer):
-    """Caffe's ROIAlign, quirks included: a bilinear sample on the map's last row or column gives 0."""
+    """Pools boxes of a feature map into a grid of bins, as Caffe's ROIAlign layer does, quirks included.
+
+    **A bilinear sample on or past the map's last row or column gives 0.**
+
+    The function [`caffe_roi_align`][tricaffe.torch.caffe_roi_align] describes the options in full.
+
+    Args:
+        output_size: The number of bins, as one integer or `(height, width)`.
+        spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
+        pad_ratio: The share of the box's width or height that is first added on each side.
+        interpolation: `"bilinear"` or `"bicubic"`.
+        multi_interpolate: Whether a bin is the largest of four samples, at its quarter points, instead of the one at
+            its centre.
+        memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> tc.nn.CaffeRoIAlign(2)(torch.ones(1, 1, 4, 4), torch.tensor([[0.0, 0, 0, 3, 3]]))
+        tensor([[[[1., 0.],
+                  [0., 0.]]]])
+    """
 
     output_size: Size
     spatial_scale: float
@@ -162,11 +323,45 @@ class CaffeRoIAlign(Layer):
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
+        """Pool each box.
+
+        Args:
+            input: The feature map, of shape `[N, C, H, W]`.
+            rois: A tensor of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels. A
+                list with one `[L, 4]` tensor per image, without the index, also works.
+
+        Returns:
+            The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+        """
         return functions.caffe_roi_align(input, rois, **self._keywords())
 
 
 class RoIAlign(Pooler):
-    """A drop-in for `torchvision.ops.RoIAlign`, with the keyword options of `roi_align`."""
+    """Pools boxes of a feature map into a grid of bins. It is a drop-in for `torchvision.ops.RoIAlign`.
+
+    The function [`roi_align`][tricaffe.torch.roi_align] describes the options in full.
+
+    Args:
+        output_size: The number of bins, as one integer or `(height, width)`.
+        spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
+        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
+            rounded up.
+        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1.
+        interpolation: `"bilinear"` or `"bicubic"`.
+        pad_ratio: The share of the box's width or height that is first added on each side.
+        reduction: Whether a bin is the `"mean"` or the `"max"` of its samples.
+        box_grad: Whether the boxes' coordinates get a gradient.
+        memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> pooler = tc.nn.RoIAlign(7, spatial_scale=1 / 16, sampling_ratio=2)
+        >>> pooler(torch.randn(1, 3, 8, 8), torch.tensor([[0.0, 16, 16, 80, 96]])).shape
+        torch.Size([1, 3, 7, 7])
+    """
 
     if TYPE_CHECKING:  # hidden from TorchScript
         output_size: Size
@@ -207,6 +402,16 @@ class RoIAlign(Pooler):
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
+        """Pool each box.
+
+        Args:
+            input: The feature map, of shape `[N, C, H, W]`.
+            rois: A tensor of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels. A
+                list with one `[L, 4]` tensor per image, without the index, also works.
+
+        Returns:
+            The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+        """
         if not torch.jit.is_scripting():
             return self._eager(input, rois)
         parts, listed = as_list(rois)
@@ -230,7 +435,28 @@ class RoIAlign(Pooler):
 
 
 class RoIAlignRotated(Layer):
-    """A drop-in for `mmcv.ops.RoIAlignRotated`."""
+    """Pools rotated boxes of a feature map into a grid of bins. It is a drop-in for `mmcv.ops.RoIAlignRotated`.
+
+    The function [`roi_align_rotated`][tricaffe.torch.roi_align_rotated] describes the options in full.
+
+    Args:
+        output_size: The number of bins, as one integer or `(height, width)`.
+        spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
+        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
+            rounded up.
+        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1.
+        clockwise: Whether a positive angle turns the box clockwise, in an image whose y axis points down.
+        memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> pooler = tc.nn.RoIAlignRotated(7, spatial_scale=1 / 16, sampling_ratio=2)
+        >>> pooler(torch.randn(1, 3, 8, 8), torch.tensor([[0, 64, 64, 48, 32, 0.5]])).shape
+        torch.Size([1, 3, 7, 7])
+    """
 
     output_size: Size
     spatial_scale: float
@@ -260,4 +486,15 @@ class RoIAlignRotated(Layer):
         )
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
+        """Pool each box.
+
+        Args:
+            input: The feature map, of shape `[N, C, H, W]`.
+            rois: A tensor of shape `[K, 6]` whose columns are the image's index, the centre's x and y, the width and
+                the height in image pixels, and the angle in radians. A list with one `[L, 5]` tensor per image, without
+                the index, also works.
+
+        Returns:
+            The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+        """
         return functions.roi_align_rotated(input, rois, **self._keywords())

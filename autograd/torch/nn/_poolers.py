@@ -25,11 +25,40 @@ torch.fx.wrap("read_scales")
 
 
 class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
-    """A drop-in for `torchvision.ops.MultiScaleRoIAlign`, with the keyword options of `multiscale_roi_align`.
+    """Pools boxes from a feature pyramid. It is a drop-in for `torchvision.ops.MultiScaleRoIAlign`.
 
-    Without `scales`, it reads them from each call's sizes. With `keep_scales` it keeps the coarsest reading so far.
+    Without `scales`, it reads them from each call's sizes, and warns once if that reading changes. It derives from
+    torchvision's class only to pass the type check in that library's model constructors.
 
-    It derives from torchvision's class only to pass the type check in that library's model constructors.
+    The function [`multiscale_roi_align`][tricaffe.torch.multiscale_roi_align] describes the options in full.
+
+    Args:
+        featmap_names: The keys of the maps to pool from.
+        output_size: The number of bins, as one integer or `(height, width)`.
+        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
+            rounded up.
+        canonical_scale: The side, in image pixels, of the smallest square box that belongs to `canonical_level`.
+        canonical_level: The level of such a box. Level 4 is the map of scale 1/16.
+        scales: For each of those maps, its pixels per image pixel. With `None`, a scale is the map's size over the
+            largest image's, rounded to a power of two.
+        keep_scales: Whether to keep the coarsest reading of the scales so far. Padding can only make a map look finer
+            than it is.
+        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1.
+        interpolation: `"bilinear"` or `"bicubic"`.
+        pad_ratio: The share of the box's width or height that is first added on each side.
+        reduction: Whether a bin is the `"mean"` or the `"max"` of its samples.
+        box_grad: Whether the boxes' coordinates get a gradient.
+        memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
+
+    Raises:
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> pooler = tc.nn.MultiScaleRoIAlign(["fine", "coarse"], output_size=7)
+        >>> maps = {"fine": torch.randn(1, 3, 16, 16), "coarse": torch.randn(1, 3, 8, 8)}
+        >>> pooler(maps, [torch.tensor([[8.0, 8, 96, 64]])], [(128, 128)]).shape
+        torch.Size([1, 3, 7, 7])
     """
 
     __repr__ = torch.nn.Module.__repr__
@@ -96,7 +125,17 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
         super().__setstate__(state)
 
     def forward(self, x: Maps, boxes: Boxes, image_shapes: Shapes) -> Tensor:
-        """`x` holds the maps, finest first. `image_shapes` are the images' (height, width) before padding."""
+        """Pool each box from the map that suits its size.
+
+        Args:
+            x: A dict from names to maps of shape `[N, C, H, W]`, finest first.
+            boxes: A tensor of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels. A
+                list with one `[L, 4]` tensor per image, without the index, also works.
+            image_shapes: Each image's `(height, width)` in pixels, before padding. They serve only to read the scales.
+
+        Returns:
+            The pooled boxes, of shape `[K, C, height, width]` and of the features' type.
+        """
         if not torch.jit.is_scripting():
             return self._eager(x, boxes, image_shapes)
         parts, listed = as_list(boxes)

@@ -14,10 +14,29 @@ _Found = dict[str, tuple[Adapter, Any]]
 
 
 def replace_poolers(model: Model, **options: Any) -> Model:
-    """Swap the RoIAlign poolers inside `model` for ours, in place, and return it.
+    """Swap the RoIAlign poolers inside a model for tricaffe's, in place.
 
-    It knows those of torchvision, detectron2, mmcv, mmdetection and mmrotate. `options`, such as `memory_format`, go to
-    each new pooler. Subclasses are left alone: they may compute otherwise.
+    It knows the poolers of torchvision, detectron2, mmcv, mmdetection and mmrotate. Checkpoints load as before.
+    Subclasses are left alone, since they may compute something else, and hooks are not carried over. After an error the
+    model is unchanged.
+
+    Args:
+        model: A module that holds the poolers, at any depth.
+        **options: Keyword options for each new pooler, such as `memory_format`.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: If `model` is not a module, or a pooler has no such option.
+        ValueError: If the model has no pooler to swap. Calling it again on a swapped model, without options, is
+            harmless.
+
+    Examples:
+        >>> import torchvision
+        >>> model = torch.nn.ModuleDict({"pooler": torchvision.ops.RoIAlign(7, 1 / 16, 2)})
+        >>> isinstance(tc.nn.replace_poolers(model).pooler, tc.nn.RoIAlign)
+        True
     """
     found = _find(model, _replacer)
     swapped_before = any(isinstance(module, adapter.ours) for module in model.modules() for adapter in ADAPTERS)
@@ -27,10 +46,27 @@ def replace_poolers(model: Model, **options: Any) -> Model:
 
 
 def restore_poolers(model: Model) -> Model:
-    """Swap every pooler of ours inside `model` for the class that it came from, in place, and return it.
+    """Swap tricaffe's poolers inside a model back to the classes that they came from, in place.
 
-    One that came from none becomes torchvision's, or mmcv's if it is rotated and `mmcv.ops` is loaded. If one has an
-    option that the other class lacks, this raises and changes nothing. Subclasses are left alone.
+    A pooler that you built yourself becomes torchvision's. If it is rotated, it becomes mmcv's when `mmcv.ops` is
+    loaded, and otherwise stays. Subclasses are left alone. After an error the model is unchanged.
+
+    Args:
+        model: A module that holds the poolers, at any depth.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: If `model` is not a module.
+        ValueError: If the model has no pooler, or one has an option that the other class lacks.
+        ImportError: If the library that a pooler came from has not been imported.
+
+    Examples:
+        >>> import torchvision
+        >>> model = torch.nn.ModuleDict({"pooler": tc.nn.RoIAlign(7, 1 / 16, 2)})
+        >>> isinstance(tc.nn.restore_poolers(model).pooler, torchvision.ops.RoIAlign)
+        True
     """
     found = _find(model, _restorer)
     if isinstance(model, Extractor) or not (found or _find(model, _replacer)):
