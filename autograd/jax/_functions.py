@@ -95,16 +95,16 @@ def bucket_one_hot(
 def cosin_add_m(cosine: ArrayLike, labels: ArrayLike, m: ArrayLike = 0.5) -> jax.Array:
     """Add an angle to each row's cosine at its label, as Caffe's CosinAddm layer does.
 
-    `m` may be traced, and the other options are static. A label that is not below the number of classes gives NaN,
-    unless `TRICAFFE_CHECK=1` makes it raise.
+    `m` may be traced. A label that is not below the number of classes gives NaN, unless `TRICAFFE_CHECK=1` makes it
+    raise.
 
-    For the other arguments and the errors, see [`tricaffe.torch.cosin_add_m`][].
+    For the formula and the errors, see [`tricaffe.torch.cosin_add_m`][].
 
     Args:
         cosine: Cosines of shape `[N, classes]`. Further axes of size 1 are allowed.
         labels: Each row's class, as integers or whole floats of shape `[N]`. Further axes of size 1 are allowed. A
             negative label leaves its row unchanged.
-        m: The angle added at the label, in radians. It is a number between −π and π, a 0-d array, or a array with one
+        m: The angle added at the label, in radians. It is a number between −π and π, a 0-d array, or an array with one
             value per row.
 
     Returns:
@@ -137,7 +137,7 @@ def angular_margin(
     Args:
         cosine: Cosines of shape `[N, classes]`.
         labels: Each row's class, as integers of shape `[N]` or `[N, 1]`. A row with a negative label gets no margin.
-        margin: The angle added at the label, in radians. It is a number between −π and π, a 0-d array, or a array with
+        margin: The angle added at the label, in radians. It is a number between −π and π, a 0-d array, or an array with
             one value per row.
 
     Returns:
@@ -183,7 +183,7 @@ def margin_cross_entropy(
         weight: The class centres, of shape `[classes * sub_centers, D]`. They need not be normalised, and may have
             another float type than `embeddings`.
         labels: Each row's class, as integers of shape `[B]` or `[B, 1]`. A row with a negative label is ignored.
-        margin: The angle added at the label, in radians. It is a number between −π and π, a 0-d array, or a array with
+        margin: The angle added at the label, in radians. It is a number between −π and π, a 0-d array, or an array with
             one value per row.
 
     Returns:

@@ -66,13 +66,41 @@ def sharded_margin_cross_entropy(
     curriculum: ArrayLike | None = None,
     return_stats: bool = False,
 ) -> Any:
-    """`margin_cross_entropy` inside `jax.shard_map`, with the batch and the classes both split over `axis_name`.
+    """Compute the ArcFace or CosFace loss inside `jax.shard_map`, with the batch and the classes split over devices.
 
-    Each device passes its rows of the batch and of the weight; labels count over all classes. The mean and the sum
-    cover the whole batch and are the same on every device; "none" and the stats give the device's own rows. Classes
-    from `num_classes` on are padding: they are never read, and their gradient is zero.
+    Each device owns consecutive classes. If the devices do not divide the classes, pad the weight at its end and pass
+    `num_classes`; the padding gets a zero gradient. As with `lax.psum`, gradients taken inside `jax.pmap` or with
+    `check_vma=False` are multiplied by the device count.
 
-    As with `lax.psum`, gradients taken inside `jax.pmap` or `check_vma=False` are multiplied by the device count.
+    For the other arguments, see [`tricaffe.jax.margin_cross_entropy`][].
+
+    Args:
+        embeddings: This device's rows, as floats of shape `[B, D]`.
+        weight: This device's centres, of shape `[classes per device * sub_centers, D]`.
+        labels: Each row's class among those of all devices, as integers of shape `[B]` or `[B, 1]`. A row with a
+            negative label is ignored.
+        margin: The angle added at the label, in radians: one value, or one per row of this device.
+        axis_name: The mesh axis, or a tuple of axes, that splits both the batch and the classes.
+        num_classes: The number of classes on all devices, or `None` if `weight` has no padding. Classes from this
+            number on are never read.
+
+    Returns:
+        The mean or sum over the whole batch, which is the same on every device, or this device's `[B]` losses with
+        `reduction="none"`. With `return_stats=True`, the result is `(loss, stats)`, and `stats` describes this device's
+        rows.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape or option is wrong, or `axis_name` is not an axis of an enclosing `jax.shard_map`.
+
+    Examples:
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:1], ("x",))  # or more devices
+        >>> @jax.jit
+        ... @jax.shard_map(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())
+        ... def loss(embeddings, weight, labels):
+        ...     return tj.sharded_margin_cross_entropy(embeddings, weight, labels, axis_name="x")
+        >>> round(float(loss(jnp.array([[3.0, 4.0]]), jnp.eye(2), jnp.array([1]))), 2)
+        11.88
     """
     options = spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction)
     rule = head.rule(inter_top_k, inter_margin, inter_filter, curriculum)
@@ -114,9 +142,38 @@ def sharded_cosine_top_k(
     num_classes: int | None = None,
     sub_centers: int = 1,
 ) -> tuple[jax.Array, jax.Array]:
-    """`cosine_top_k` inside `jax.shard_map`, split as `sharded_margin_cross_entropy` is.
+    """Find each embedding's `k` nearest classes inside `jax.shard_map`, with the classes split over devices.
 
-    It gives (cosines, classes) for the device's own rows. Classes count over all devices.
+    This is [`cosine_top_k`][tricaffe.jax.cosine_top_k], with the batch and the weight split as in
+    [`sharded_margin_cross_entropy`][tricaffe.jax.sharded_margin_cross_entropy].
+
+    Args:
+        embeddings: This device's rows, as floats of shape `[B, D]`.
+        weight: This device's centres, of shape `[classes per device * sub_centers, D]`.
+        k: How many classes to return per row, from 1 to 128 and at most the number of classes.
+        axis_name: The mesh axis, or a tuple of axes, that splits both the batch and the classes.
+        num_classes: The number of classes on all devices, or `None` if `weight` has no padding. Classes from this
+            number on are never read.
+        sub_centers: The number of centres per class, from 1 to 64. A class's centres are adjacent rows of `weight`, and
+            the nearest one counts.
+
+    Returns:
+        `(cosines, classes)` for this device's rows, each of shape `[B, k]`, with the nearest class first. Classes are
+        numbered over all devices.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape or option is wrong, or `axis_name` is not an axis of an enclosing `jax.shard_map`.
+
+    Examples:
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:1], ("x",))  # or more devices
+        >>> @jax.jit
+        ... @jax.shard_map(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+        ... def nearest(embeddings, weight):
+        ...     return tj.sharded_cosine_top_k(embeddings, weight, k=2, axis_name="x")
+        >>> cosines, classes = nearest(jnp.array([[3.0, 0.0, 4.0]]), jnp.eye(3))
+        >>> classes.tolist()
+        [[2, 0]]
     """
     options = top_k_spec.options(k, sub_centers)
     rows, centres = map(jnp.asarray, shards.checked_search(XP, embeddings, weight, options))

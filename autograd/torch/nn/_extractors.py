@@ -20,7 +20,10 @@ from ._pyramid import in_one_type
 
 
 class RoIAlignRotatedDegrees(RoIAlignRotated):
-    """For detectron2's `ROIAlignRotated`, whose angles are in degrees."""
+    """What `replace_poolers` puts in place of detectron2's `ROIAlignRotated`.
+
+    It has the options of `RoIAlignRotated`, but its boxes' angles are in degrees.
+    """
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         """Pool each box, as `RoIAlignRotated` does.
@@ -40,7 +43,16 @@ class Extractor(Layer):
 
 
 class Detectron2Pooler(Extractor):
-    """For detectron2's `ROIPooler`."""
+    """What `replace_poolers` puts in place of detectron2's `ROIPooler`.
+
+    Attributes:
+        level_poolers: One pooler per map, which holds that map's scale. They are read, but never called.
+        output_size: The number of bins, as `(height, width)`.
+        min_level: The finest map's level, `−log2(scale)`.
+        max_level: The coarsest map's level.
+        canonical_box_size: The side, in image pixels, of the smallest square box that belongs to `canonical_level`.
+        canonical_level: The level of such a box.
+    """
 
     level_poolers: Any
     output_size: tuple[int, int]
@@ -69,7 +81,17 @@ class Detectron2Pooler(Extractor):
 
 
 class MMDetExtractor(Extractor):
-    """For mmdetection's `SingleRoIExtractor` and mmrotate's `RotatedSingleRoIExtractor`."""
+    """What `replace_poolers` puts in place of `SingleRoIExtractor` and `RotatedSingleRoIExtractor`.
+
+    Those are the extractors of mmdetection and mmrotate.
+
+    Attributes:
+        roi_layers: One pooler per map, which holds that map's scale. They are read, but never called.
+        out_channels: The maps' channel count, kept for the model to read.
+        featmap_strides: Each map's stride, in image pixels.
+        finest_scale: A box goes to map `floor(log2(sqrt(area) / finest_scale))`, or the nearest that exists. It is in
+            image pixels.
+    """
 
     roi_layers: Any
     out_channels: int

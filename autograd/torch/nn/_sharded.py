@@ -33,16 +33,54 @@ _SETTINGS = ("num_classes", "embedding_size", *margin_spec.PARAMETERS, *_OPTIONS
 
 
 class ShardedArcFaceLoss(torch.nn.Module):
-    """`margin_cross_entropy` over the batches of all ranks, each of which owns the centres of some classes.
+    """The ArcFace loss over the batches of all ranks, each of which owns the centres of some classes.
 
-    Keep it beside the DistributedDataParallel backbone, not inside. Every rank must call it and run backward.
-    Gradients are those of the mean over ranks of what each rank differentiates: the weight's as it stands, and the
-    embeddings' once DistributedDataParallel has averaged them.
+    Keep it beside the `DistributedDataParallel` backbone, not inside. Every rank must call it and run backward.
+    Gradients are those of the mean over ranks of what each rank differentiates. The weight's gradient is final as it
+    stands, and the backbone's is once `DistributedDataParallel` has averaged it.
 
-    With `sample_rate` below 1, a training step uses the batch's classes and random others, that share of each shard in
-    all (Partial FC). The rest get a zero gradient, so the optimiser's momentum and weight decay still move them.
+    At most one of `inter_top_k`, `inter_filter` and `curricular` may be on. The function
+    [`margin_cross_entropy`][tricaffe.torch.margin_cross_entropy] describes the options in full.
 
-    With `curricular=True` it is CurricularFace, and its buffer `t` follows the label cosines of all ranks' rows.
+    Args:
+        num_classes: The number of classes on all ranks together.
+        embedding_size: The length D of an embedding.
+        margin: The angle added at the label, in radians.
+        cos_margin: What is then subtracted from the label's cosine, as in CosFace.
+        scale: The factor that turns cosines into logits.
+        fallback: What replaces `cos(θ + margin)` at large angles: `"linear"`, `"continuous"`, `"easy"`, `"clip"` or
+            `"none"`.
+        straight_through: Whether backward treats the margin as a constant offset, as insightface does.
+        sub_centers: The number of centres per class, from 1 to 64.
+        label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
+        reduction: `"mean"` or `"sum"` over the rows of all ranks, or `"none"` for a loss per row of this rank.
+        inter_top_k: How many of each row's nearest other classes get `inter_margin`, from 0 to 32.
+        inter_margin: The angle, in radians, by which those classes are moved nearer.
+        inter_filter: Another class's cosine counts as 0 if it is above this. 0 turns the filter off.
+        curricular: Whether to train as CurricularFace, with a buffer `t` that follows the label cosines of all ranks.
+        sample_rate: The share of each shard that a training step uses, above 0 and at most 1 (Partial FC). The sample
+            holds the batch's classes and random others. The rest get a zero gradient, so the optimiser's momentum and
+            weight decay still move them.
+        process_group: The ranks that share the classes, or `None` for all ranks.
+        device: The device of `weight`.
+        dtype: The float type of `weight`.
+
+    Attributes:
+        weight: This rank's centres, a parameter of shape `[len(local_classes) * sub_centers, embedding_size]`.
+
+    Raises:
+        RuntimeError: If `torch.distributed` has not been initialised.
+        TypeError: If an option has the wrong type.
+        ValueError: If an option is out of range.
+
+    Examples:
+        >>> import torch.distributed as dist
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # a group of one
+        >>> head = tc.nn.ShardedArcFaceLoss(num_classes=10, embedding_size=4)
+        >>> head(torch.randn(2, 4), torch.tensor([3, 7])).backward()
+        >>> head.local_classes, head.weight.grad.shape
+        (range(0, 10), torch.Size([10, 4]))
+        >>> dist.destroy_process_group()
     """
 
     __jit_unused_properties__ = ["local_classes", "curricular", "_group", "_layout"]  # noqa: RUF012
@@ -115,6 +153,7 @@ class ShardedArcFaceLoss(torch.nn.Module):
 
     @property
     def curricular(self) -> bool:
+        """Whether this head trains as CurricularFace, and so has the buffer `t`."""
         return hasattr(self, "t")
 
     @property
@@ -124,7 +163,10 @@ class ShardedArcFaceLoss(torch.nn.Module):
         return range(self.num_classes)[first : first + self._split.size]
 
     def reset_parameters(self) -> None:
-        """Ranks are often seeded alike, and their classes must not start at the same centres. `t` starts at 0."""
+        """Draw the centres from N(0, 0.01²), and set `t` to 0 if there is one.
+
+        Ranks are often seeded alike, so each adds its rank to the seed of this draw.
+        """
         if self.curricular:
             self.get_buffer("t").zero_()
         if not self.weight.is_meta:
@@ -134,7 +176,13 @@ class ShardedArcFaceLoss(torch.nn.Module):
             )
 
     def shard_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
-        """Mark the weight's state as sharded in `optimizer`'s state dicts. Call it once, before any checkpoint."""
+        """Mark the weight's state as sharded in an optimiser's state dicts.
+
+        Call it once, before saving or loading. Otherwise a checkpoint keeps only one rank's momentum.
+
+        Args:
+            optimizer: The optimiser that updates `weight`.
+        """
         hook_optimizer(optimizer, self.weight, self._layout)
 
     @torch.jit.unused
@@ -147,21 +195,54 @@ class ShardedArcFaceLoss(torch.nn.Module):
         cos_margin: float | Tensor | None = None,
         return_stats: bool = False,
     ) -> Any:
-        """The mean or sum over all ranks' rows, or this rank's rows for "none". Labels count over all classes.
+        """Compute the loss of all ranks' batches. Every rank must call it.
 
-        A margin given here, one value or one per row of this rank, replaces the module's for this call.
-        `return_stats=True` gives (loss, stats), with the label_cosine, rival_cosine and rival of this rank's rows.
+        Args:
+            embeddings: This rank's rows, as floats of shape `[B, embedding_size]`. B may differ between ranks, and may
+                be 0.
+            labels: Each row's class among all `num_classes`, as integers of shape `[B]` or `[B, 1]`. A row with a
+                negative label is ignored.
+            margin: An angle in radians, or one per row of this rank, that replaces the module's `margin` in this call.
+            cos_margin: A value, or one per row of this rank, that replaces the module's `cos_margin` in this call.
+            return_stats: Whether to return each row's statistics too.
+
+        Returns:
+            The mean or sum, which is the same on every rank, or this rank's `[B]` losses with `reduction="none"`. With
+            `return_stats=True`, the result is `(loss, stats)`, where `stats` has the `label_cosine`, `rival_cosine` and
+            `rival` of this rank's rows.
+
+        Raises:
+            TypeError: If an argument has the wrong type. The other ranks then raise `ValueError`.
+            ValueError: If a shape or option is wrong or differs between ranks, or two ranks hold the same centres. On a
+                CPU, also if a label is not below `num_classes`; on a GPU that row's loss is NaN.
         """
         given = zip(margin_spec.PARAMETERS, (margin, cos_margin, None), strict=True)
         values = [getattr(self, name) if x is None else x for name, x in given]
         return _untraced(self._loss)(embeddings, labels, values, return_stats)
 
     def top_k(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
-        """(cosines, classes), each [B, k]: the nearest of all classes to this rank's rows. Every rank must call it."""
+        """Find the `k` nearest of all classes to each of this rank's rows. Every rank must call it.
+
+        Args:
+            embeddings: This rank's rows, as floats of shape `[B, embedding_size]`. B may differ between ranks, and may
+                be 0.
+            k: How many classes to return per row, from 1 to 128 and at most the number of classes.
+
+        Returns:
+            `(cosines, classes)`, each of shape `[B, k]`, with the nearest class first.
+        """
         return _untraced(self._top_k)(embeddings, k)
 
     def predict(self, embeddings: Tensor) -> Tensor:
-        """Each of this rank's rows' nearest class, or -1 if it has none. Every rank must call it."""
+        """Find the nearest of all classes to each of this rank's rows. Every rank must call it.
+
+        Args:
+            embeddings: This rank's rows, as floats of shape `[B, embedding_size]`. B may differ between ranks, and may
+                be 0.
+
+        Returns:
+            The classes, of shape `[B]`. The lower class wins a tie, and a non-finite embedding gets −1.
+        """
         return self.top_k(embeddings)[1][:, 0]
 
     def __setattr__(self, name: str, value: Any) -> None:
