@@ -17,7 +17,7 @@ SANITIZED := (test_matches and torch-kernels and (float32 or bfloat16)) or both_
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-slow lint test-oldest test-newest bench gpu-check gpu-sanitize has-gpu offline-install
+.PHONY: help demo test test-slow lint docs test-oldest test-newest bench gpu-check gpu-sanitize has-gpu offline-install
 .NOTPARALLEL:
 
 help:
@@ -25,6 +25,7 @@ help:
 	@echo "make test         lint, then run the tests that need no other process"
 	@echo "make test-slow    the rest: offline compiles, inductor, several ranks, the wheel and the examples"
 	@echo "make lint         ruff and mypy"
+	@echo "make docs         build the manual and the reference as a site in build/site"
 	@echo "make test-oldest  a short pass on PyTorch $(OLDEST_TORCH) and Triton $(OLDEST_TRITON)"
 	@echo "make test-newest  every op once, and the offline compile, on Triton $(NEWEST_TRITON), which JAX users get"
 	@echo "make bench        time every op beside its peers (options go in ARGS=...)"
@@ -48,6 +49,13 @@ lint: .venv/has-test
 	rm -rf build/typed && mkdir -p build/typed/tricaffe
 	ln -s "$(CURDIR)"/autograd/* "$(CURDIR)/ops" build/typed/tricaffe/
 	MYPYPATH=build/typed $(BIN)/mypy -p tricaffe -p bench
+
+# mkdocstrings reads the docstrings from a copy laid out as the wheel is. A broken link fails the build.
+docs: .venv/has-docs
+	rm -rf build/documented && mkdir -p build/documented
+	cp -R autograd build/documented/tricaffe && cp -R ops build/documented/tricaffe/ops
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+	@echo "To read and search it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 test-oldest: ON = $(call first,$(OLDEST):$(CURDIR)/$(OLD_TORCH))
 test-oldest: .venv/has-test $(OLDEST)/complete $(OLD_TORCH)/complete
@@ -86,7 +94,7 @@ gpu-sanitize: has-gpu offline-install
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/has-demo .venv/has-bench: .venv/has-%: pyproject.toml | $(BIN)/pip
+.venv/has-demo .venv/has-bench .venv/has-docs: .venv/has-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --editable ".[$*]"
 	touch $@
 
