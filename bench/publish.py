@@ -260,7 +260,9 @@ def _kernel_table() -> str:
         ]
         for name, rows in variants.items()
     ]
-    return table(["Kernel", "Variants", "Registers", "Spilled bytes", "Shared bytes", "Occupancy", "Tensor cores"], body)
+    return table(
+        ["Kernel", "Variants", "Registers", "Spilled bytes", "Shared bytes", "Occupancy", "Tensor cores"], body
+    )
 
 
 def _chart(gpu: Results, path: Path) -> None:

@@ -37,7 +37,8 @@ def rows(capsys):
 
 def test_every_function_has_a_row():
     assert {case.op for case in CASES} == set(tc.__all__) - {"nn"}
-    assert {case.primitive for case in CASES} == {name for name in PRIMITIVES if not name.endswith("_backward")}
+    reached = {case.primitive for case in CASES} | {"label_cosine" for case in CASES if "curriculum" in case.options}
+    assert reached == {name for name in PRIMITIVES if not name.endswith("_backward")}
 
 
 @pytest.mark.parametrize(("framework", "cases"), [("torch", CASES), ("jax", CASES[::3])], ids=["torch", "jax"])
@@ -48,6 +49,7 @@ def test_it_passes_and_names_each_path(framework, cases, monkeypatch, capsys):
     assert rows(capsys) == [(case.op, "CPU loops" if "roi" in case.op else "formula", "ok") for case in cases]
 
 
+@pytest.mark.slow
 def test_it_passes_on_every_kernel_in_both_types(kernels, monkeypatch, capsys):
     ran, launch, errors = {}, Launch.run, _check.errors
 

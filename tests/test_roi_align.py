@@ -346,8 +346,8 @@ def test_a_mean_of_very_many_samples_keeps_its_digits(device, layout, op):
 
 
 def test_a_long_sum_keeps_an_infinity(kernels):
-    x = torch.ones(1, 1, 40, 1, device=kernels).index_fill(2, torch.tensor(3, device=kernels), INF)
-    assert tc.roi_align(x, torch.tensor([[0, 0, 0.3, 1, 38.1]], device=kernels), 1).item() == INF
+    x = torch.ones(1, 1, 40, 3, device=kernels).index_fill(2, torch.tensor(3, device=kernels), INF)
+    assert tc.roi_align(x, torch.tensor([[0, 0.2, 0.3, 1.2, 38.1]], device=kernels), 1).item() == INF
 
 
 def test_caffe_takes_its_rois_as_a_blob(front):
