@@ -12,7 +12,8 @@ NEWEST := .venv/triton-$(NEWEST_TRITON)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 ON_OLDEST := (test_matches_the_reference and torch-kernels) or gpus_block_sizes or both_backward or fused_and_separate \
 	or test_launch or test_private_names or test_modules or func_grad or nested_forward or opcheck or export_save \
-	or (every_kernel and (sm_75 or sm_90 or gfx942)) or (modes_compile and sm_90) or extreme_sizes
+	or (every_kernel and (sm_75 or sm_90 or gfx942)) or (modes_compile and sm_90) or extreme_sizes \
+	or head_variants or (every_gradient and torch-kernels) or every_size
 SANITIZED := (test_matches and torch-kernels and (float32 or bfloat16)) or both_backward or block_sizes
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"

@@ -131,7 +131,7 @@ def backward_kernel(request):
 
 @pytest.fixture
 def guarded():
-    """Poisons outputs and, in the interpreter, checks every access. Yields the kernels that the interpreter ran."""
+    """Poisons outputs and, in the interpreter, checks every access. Yields the names of the kernels that ran."""
     from . import guards
 
     with guards.poisoned(), guards.in_bounds() as ran:
