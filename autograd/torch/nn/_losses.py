@@ -17,7 +17,7 @@ from .. import _dtensor
 from .._framework import XP, describe, is_portable
 from .._functions import autocast_type, cosine_top_k
 from ._base import MarginLayer
-from ._sampling import sample_size, sampled, updated_curriculum
+from ._sampling import checked_rate, sample_size, sampled, updated_curriculum
 
 _NO_RULE = {"inter_top_k": 0, "inter_margin": 0.06, "inter_filter": 0.0, "curriculum": None}
 _INPUTS = ("embeddings", "weight", "labels", "margin", "cos_margin", "scale", "inter_margin", "curriculum")
@@ -46,7 +46,7 @@ class _MarginLoss(MarginLayer):
     def __init__(self, device: torch.device | str | None, dtype: torch.dtype | None, **options: Any) -> None:
         super().__init__(**options)
         head.rule(self.inter_top_k, self.inter_margin, self.inter_filter, self.curriculum)
-        _checked_rate(self.sample_rate)
+        checked_rate(self.sample_rate)
         most_classes = loss_spec.MOST_CENTRES // self.sub_centers
         for name, most in (("num_classes", most_classes), ("embedding_size", loss_spec.MOST_DEPTH)):
             checks.within(name, checks.integer(name, options[name]), 1, most)
@@ -150,7 +150,7 @@ class _MarginLoss(MarginLayer):
 
     def _sampled(self, inputs: loss_spec.Inputs, mesh: Any) -> tuple[loss_spec.Inputs, Tensor | None]:
         """The inputs over this step's classes, and those classes, unless they are all."""
-        if _checked_rate(self.sample_rate) == 1 or not self.training:
+        if checked_rate(self.sample_rate) == 1 or not self.training:
             return inputs, None
         loss_spec.check_operands(describe(inputs.embeddings), describe(inputs.weight), self.sub_centers)
         classes, rows = inputs.weight.shape[0] // self.sub_centers, inputs.embeddings.shape[0]
@@ -164,12 +164,6 @@ class _MarginLoss(MarginLayer):
         self, inputs: loss_spec.Inputs, inter_margin: float | Tensor, curriculum: float | Tensor | None
     ) -> tuple[loss_spec.Inputs, head.Rule]:
         return inputs, head.rule(self.inter_top_k, inter_margin, self.inter_filter, curriculum)
-
-
-def _checked_rate(rate: float) -> float:
-    if not 0 < checks.real("sample_rate", rate) <= 1:
-        raise ValueError(f"sample_rate must be above 0 and at most 1, got {rate}")
-    return rate
 
 
 def _checked_labels(inputs: loss_spec.Inputs, classes: int) -> Tensor:

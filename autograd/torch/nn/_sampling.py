@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tricaffe.ops import checks
+
 CURRICULUM_RATE = 0.01  # the share of `t` that each batch replaces
+
+
+def checked_rate(rate: float) -> float:
+    if not 0 < checks.real("sample_rate", rate) <= 1:
+        raise ValueError(f"sample_rate must be above 0 and at most 1, got {rate}")
+    return rate
 
 
 def sample_size(classes: int, rate: float, rows: int) -> int:

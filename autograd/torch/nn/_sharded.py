@@ -22,7 +22,7 @@ from .._dtensor import among, is_dtensor
 from .._executor import common_device
 from .._framework import XP, describe
 from .._functions import autocast_type
-from ._sampling import sample_size, sampled, updated_curriculum
+from ._sampling import checked_rate, sample_size, sampled, updated_curriculum
 from ._sharded_collectives import Own, agree, gather, gather_rows, to_owners
 from ._sharded_guards import check_distinct, fingerprint, keep_out_of_ddp
 from ._sharded_state import Layout, hook_optimizer
@@ -263,8 +263,7 @@ class ShardedArcFaceLoss(torch.nn.Module):
         return Layout(self._group, self._split, self.sub_centers, self.embedding_size)
 
     def _options(self, operands: str = "") -> spec.Options:
-        if not 0 < checks.real("sample_rate", self.sample_rate) <= 1:
-            raise ValueError(f"sample_rate must be above 0 and at most 1, got {self.sample_rate}")
+        checked_rate(self.sample_rate)
         return spec.options(**{name: getattr(self, name) for name in _OPTIONS}, operands=operands)
 
     def _rule(self) -> Rule:
