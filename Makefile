@@ -11,7 +11,7 @@ OLD_TORCH := .venv/torch-$(OLDEST_TORCH)
 NEWEST := .venv/triton-$(NEWEST_TRITON)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 ON_OLDEST := (test_matches_the_reference and torch-kernels) or gpus_block_sizes or both_backward or fused_and_separate \
-	or test_launch or test_private_names or test_modules or func_grad or nested_forward or opcheck or export_save \
+	or test_launch or test_private_names or test_layers or func_grad or nested_forward or opcheck or export_save \
 	or (every_kernel and (sm_75 or sm_90 or gfx942)) or (modes_compile and sm_90) or extreme_sizes \
 	or head_variants or (every_gradient and torch-kernels) or every_size
 SANITIZED := (test_matches and torch-kernels and (float32 or bfloat16)) or both_backward or block_sizes
@@ -65,7 +65,7 @@ test-oldest: .venv/has-test $(OLDEST)/complete $(OLD_TORCH)/complete
 	$(ON) $(PYTEST) -k "$(ON_OLDEST)"
 
 test-newest: .venv/has-test $(NEWEST)/complete
-	$(call first,$(NEWEST)) $(PYTEST) tests/test_contract.py tests/test_offline.py \
+	$(call first,$(NEWEST)) $(PYTEST) tests/ops/test_contract.py tests/ops/test_offline.py \
 		-k "(test_matches and jax-kernels and float32) or (every_kernel and sm_90) or jax_lowering"
 
 bench: .venv/has-bench
@@ -81,7 +81,7 @@ offline-install:
 
 gpu-check: has-gpu offline-install
 	$(call first,build/gpu-check) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --dist loadgroup \
-		$(patsubst %,tests/test_%.py,gpu launch sharded contract) \
+		$(patsubst %,tests/ops/test_%.py,gpu launch contract) tests/autograd/torch/nn/test_sharded.py \
 		-k "test_gpu or test_launch or nccl or block_sizes or (test_matches and kernels)"
 	$(call first,build/gpu-check) $(PYTHON) -m bench --suite headline $(ARGS)
 
@@ -89,7 +89,7 @@ gpu-check: has-gpu offline-install
 gpu-sanitize: has-gpu offline-install
 	for tool in memcheck racecheck; do \
 		$(call first,build/gpu-check) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(PYTHON) -m pytest tests/test_contract.py tests/test_roi_align.py -k "$(SANITIZED)" || exit 1; \
+			$(PYTHON) -m pytest tests/ops/test_contract.py tests/ops/test_roi_align.py -k "$(SANITIZED)" || exit 1; \
 	done
 
 $(BIN)/pip:

@@ -88,7 +88,7 @@ def device(request):
 
 @pytest.fixture
 def front(request):
-    from . import frontends
+    from tests.support import frontends
 
     framework, path = request.param.split("-")
     return {"torch": frontends.Torch, "jax": frontends.Jax}[framework](_take(request, path))
@@ -132,7 +132,7 @@ def backward_kernel(request):
 @pytest.fixture
 def guarded():
     """Poisons outputs and, in the interpreter, checks every access. Yields the names of the kernels that ran."""
-    from . import guards
+    from tests.support import guards
 
     with guards.poisoned(), guards.in_bounds() as ran:
         yield ran

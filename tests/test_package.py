@@ -10,7 +10,7 @@ from zipfile import ZipFile
 
 import pytest
 
-from .test_docs import ROOT, python_blocks
+from tests.support.pages import ROOT, python_blocks
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("package")]
 FOLDERS = {"autograd": "tricaffe", "ops": "tricaffe/ops"}

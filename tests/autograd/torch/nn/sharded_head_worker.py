@@ -1,0 +1,253 @@
+"""sharded_worker.py's checks, and those of what a recipe needs around the loss. These compare with reference.py."""
+
+import copy
+import io
+import math
+import os
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing import assert_close
+
+from tests.support import reference
+from tricaffe.torch.nn import ShardedArcFaceLoss
+
+from .sharded_worker import DEPTH, EXACT, ROWS, Checks, run_ranks
+
+
+class HeadChecks(Checks):
+    def uneven(self, *counts):
+        """The first ranks get these row counts, and the last rank all other rows."""
+        counts = [*counts, *[ROWS] * self.ranks][: self.ranks - 1]
+        counts.append(self.ranks * ROWS - sum(counts))
+        first = sum(counts[: self.rank])
+        return mock.patch.object(self, "rows", slice(first, first + counts[self.rank]))
+
+    def same_rows(self, actual, expected):
+        assert_close([x.cpu() for x in actual], [x[self.rows] for x in expected], equal_nan=True, **EXACT)
+
+    def everyones(self, value):
+        values = [None] * self.ranks
+        dist.all_gather_object(values, value)
+        return values
+
+    def step(self, head, embeddings, weight, labels, **options):
+        """Losses, stats and gradients with per-row margins, over the classes that got a gradient if it samples."""
+        margin, upstream = (torch.rand(len(labels), dtype=torch.float64) for _ in range(2))
+        leaves = embeddings, margin.requires_grad_(), weight
+        own = self.own(embeddings), self.own(margin), head.weight
+        loss, stats = head(own[0], self.own(labels)[:, None], margin=own[1], return_stats=True)
+        grads = torch.autograd.grad((loss * self.own(upstream)).sum() * self.ranks, own)
+
+        used = self.whole(head, grads[2]).reshape(head.num_classes, -1).any(1) | (head.sample_rate == 1)
+        assert used.all() == (head.sample_rate == 1)
+        centres, subs = weight[used.repeat_interleave(head.sub_centers)], head.sub_centers
+        among_used = torch.where(labels >= 0, used.cumsum(0)[labels.clamp(min=0)] - 1, -1)
+        expected = reference.margin_cross_entropy(embeddings, centres, among_used, margin, **options)
+        wanted = torch.autograd.grad((expected * upstream).sum(), leaves)
+        *cosines, rivals = reference.stats(embeddings, centres, among_used, subs)
+        rivals = torch.where(rivals < 0, -1, used.nonzero()[rivals, 0])
+        assert not any(x.requires_grad for x in stats)
+        self.same_rows((loss, *stats), (expected, *cosines, rivals))
+        self.same_rows(grads[:2], [self.ranks * x for x in wanted[:2]])
+        self.same(grads[2], self.shard(head, wanted[2]))
+
+    def rules(self):
+        for classes, rate, rule in (
+            (23, 1, {"inter_top_k": 5, "inter_margin": 0.3, "sub_centers": 2, "label_smoothing": 0.1}),
+            (4, 1, {"inter_top_k": 5, "inter_margin": 0.3}),  # on three ranks, the last has no class
+            (1, 1, {"inter_top_k": 1}),
+            (23, 1, {"inter_filter": 0.2}),
+            (20 * self.ranks * self.ranks, 0.3, {"inter_top_k": 3, "inter_margin": 0.3}),
+        ):
+            problem = self.problem(classes, rule.get("sub_centers", 1))
+            options = {"scale": 8.0, "reduction": "none", **rule}
+            with self.uneven(5, 0), torch.random.fork_rng([]):
+                head = self.head(problem[1], sample_rate=rate, **options)
+                self.step(head, *problem, **options)
+
+    def curriculum(self):
+        for classes in (4, 23):
+            embeddings, weight, labels = problem = self.problem(classes, 2)
+            options = {"scale": 8.0, "reduction": "none", "sub_centers": 2}
+            head = ShardedArcFaceLoss(
+                classes, DEPTH, curricular=True, device=self.device, dtype=weight.dtype, **options
+            )
+            assert head.state_dict()["t"] == 0
+            head.load_state_dict({"weight": weight.detach(), "t": torch.tensor(0.5)})
+            t = 0.99 * 0.5 + 0.01 * reference.stats(*problem, 2)[0].nanmean().item()
+            with self.uneven(0, 7):
+                self.step(head, *problem, curriculum=t, **options)
+                self.step(head.eval(), *problem, curriculum=t, **options)
+            own = self.own(embeddings)
+            first = head(own, self.own(labels))
+            head.train()(own, self.own(labels * 0 - 1))
+            head(own.detach() * (math.nan if self.rank == 0 else 1), self.own(labels))
+            assert head.t.item() == pytest.approx(t, rel=1e-12)
+            (first + head(own, self.own(labels))).sum().backward()  # t has moved since the first
+        head.bfloat16().t.fill_(0.5)
+        head(own, self.own(labels))
+        assert head.t.item() == pytest.approx(t, abs=1e-4)
+        head.reset_parameters()
+        assert head.t == 0
+        with pytest.raises(ValueError, match="at most one rule"):
+            ShardedArcFaceLoss(5, DEPTH, curricular=True, inter_top_k=2)
+
+    def row_counts(self):
+        for counts in ((0, 0), (ROWS * self.ranks, 0), (1, 6)):
+            embeddings, weight, labels = self.problem(23)
+            head, expected = self.head(weight), reference.margin_cross_entropy(embeddings, weight, labels)
+            expected.backward()
+            with self.uneven(*counts):
+                own = self.own(embeddings)
+                loss = head(own, self.own(labels), margin=torch.full((len(own),), 0.5).numpy())
+                loss.backward()
+                self.same(loss, expected)
+                self.same(own.grad, self.ranks * embeddings.grad[self.rows])
+                self.same(head.weight.grad, self.shard(head, weight.grad))
+        loss, stats = head(own[:0], self.own(labels)[:0], return_stats=True)
+        assert [x.shape for x in (*stats, head.predict(own[:0]))] == [(0,)] * 4
+
+    def nearest(self):
+        """With a tie across shards, a NaN centre, a NaN embedding and a bad label."""
+        for classes, subs, k in ((23, 2, 13), (4, 1, 4)):
+            embeddings, weight, labels = (x.detach() for x in self.problem(classes, subs))
+            weight[0] = weight[-1] = embeddings[2] = embeddings[4] = torch.eye(DEPTH)[0]
+            weight[subs], embeddings[5], labels[4], labels[-1] = math.nan, math.nan, 2, classes
+            labels[labels == 1] = 2
+            head = self.head(weight, sub_centers=subs)
+            expected = reference.cosine_top_k(embeddings, weight, k, subs)
+            assert expected[1][2, :2].tolist() == [0, classes - 1]
+            stats = reference.stats(embeddings, weight, labels % classes - classes * (labels < 0), subs)
+            for x, value in zip(stats, (math.nan, math.nan, -1), strict=True):
+                x[-1] = value
+            with self.uneven(3, 0):
+                own = self.own(embeddings)
+                self.same_rows(head.top_k(own.requires_grad_(), k), expected)
+                self.same_rows([torch.compile(head.predict, backend="eager")(own)], [expected[1][:, 0]])
+                with mock.patch.dict(os.environ, {"TRICAFFE_CHECK": "0"}):
+                    self.same_rows(head(own, self.own(labels), return_stats=True)[1], stats)
+
+    def odd_calls(self):
+        embeddings, weight, labels = self.problem(23)
+        head, own, own_labels = self.head(weight), self.own(embeddings), self.own(labels)
+        loss, search = (lambda: head(own, own_labels)), (lambda: head.top_k(own, 2))
+        for call, odd_call, message in (
+            (loss, search, "the call must be the same.*forward.*top_k"),
+            (loss, lambda: head(own, own_labels, return_stats=True), "return_stats must be the same"),
+            (loss, lambda: self.head(weight, inter_top_k=2)(own, own_labels), "inter_top_k must be the same"),
+            (search, lambda: head.top_k(own, 3), "k must be the same"),
+            (search, lambda: head.top_k(own, 24), "k must be at most the number of classes, 23"),
+            (search, lambda: head.top_k(own[:, :5], 2), "embeddings must have as many columns"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                odd_call() if self.rank == self.ranks - 1 else call()
+        head.inter_top_k, head.inter_margin = 1, own[:, 0]
+        with pytest.raises(ValueError, match=r"inter_margin must have shape \[\]"):
+            loss()
+
+    def older_pickle(self):
+        embeddings, weight, labels = self.problem(23)
+        head = self.head(weight)
+        for name in ("inter_top_k", "inter_margin", "inter_filter", "_compared"):
+            delattr(head, name)
+        head = pickle.loads(pickle.dumps(head))
+        assert "curricular=False" in repr(head)
+        self.same(
+            head(self.own(embeddings), self.own(labels)), reference.margin_cross_entropy(embeddings, weight, labels)
+        )
+
+    def lost_shards(self):
+        embeddings, weight, labels = self.problem(6 * self.ranks)
+        head, batch = self.head(weight), (self.own(embeddings), self.own(labels))
+        for inner in (head, copy.deepcopy(head), self.head(weight[1:])):
+            model = torch.nn.ModuleDict({"backbone": torch.nn.Linear(2, 2, device=self.device), "head": inner})
+            with pytest.raises(ValueError, match=r"outside DistributedDataParallel.*wrap the backbone alone"):
+                DistributedDataParallel(model, broadcast_buffers=False)
+        model["head"] = head
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["head.weight"])
+        loss = DistributedDataParallel(model).module.head(*batch)
+        self.same(loss, reference.margin_cross_entropy(embeddings, weight, labels))
+
+        broadcast, unpickled = self.head(weight), pickle.loads(self.everyones(pickle.dumps(head))[0])
+        dist.broadcast(broadcast.weight.detach(), 0)
+        for call in (lambda: broadcast(*batch), lambda: broadcast.predict(batch[0]), lambda: unpickled(*batch)):
+            with pytest.raises(ValueError, match="the same centres on ranks 0 and 1"):
+                call()
+        broadcast.reset_parameters()
+        assert broadcast(*batch).isfinite()
+
+    def one_file(self):
+        embeddings, weight, labels = self.problem(6 * self.ranks, 2)
+
+        def build(weight):
+            head = self.head(weight, sub_centers=2)
+            optimizer = torch.optim.SGD(head.parameters(), lr=0.1, momentum=0.9)
+            head.shard_optimizer_state(optimizer)
+            return head, optimizer
+
+        def through_file(state, writer):
+            torch.save(state, file := io.BytesIO())
+            return torch.load(io.BytesIO(self.everyones(file.getvalue())[writer]), self.device)
+
+        def same_state(target, optimizer):
+            self.same(target.weight, head.weight.cpu())
+            self.same(optimizer.state[target.weight]["momentum_buffer"], head.weight.grad.cpu())
+
+        head, optimizer = build(weight)
+        head(self.own(embeddings), self.own(labels)).backward()
+        optimizer.step()
+        targets = build(weight * 0)
+        for source, target in zip((head, optimizer), targets, strict=True):
+            with pytest.raises(ValueError, match=r"must hold shard \d of \d, got shard 0.*full_state_dict=True"):
+                target.load_state_dict(through_file(source.state_dict(), 0))
+            target.load_state_dict(through_file(source.state_dict(), self.rank))
+        same_state(*targets)
+
+        options, targets = StateDictOptions(full_state_dict=True), build(weight * 0)
+        weights, moments = through_file(get_state_dict(head, optimizer, options=options), 0)
+        set_state_dict(*targets, model_state_dict=weights, optim_state_dict=moments)
+        same_state(*targets)
+
+    def grad_scaler(self):
+        """Only the last shard overflows. The plain scaler shows what the recipe prevents."""
+        inputs, weight, labels = self.problem(23)
+        for kind, fused in ((torch.amp.GradScaler, False), (ShardedGradScaler, False), (ShardedGradScaler, True)):
+            backbone = DistributedDataParallel(torch.nn.Linear(DEPTH, DEPTH, device=self.device))
+            head, scaler = self.head(weight, torch.float32), kind(self.device.type, init_scale=8.0)
+            optimizer = torch.optim.SGD([*backbone.parameters(), head.weight], lr=0.1, fused=fused)
+            for overflow in (True, False):
+                before = backbone.module.weight.detach().clone()
+                optimizer.zero_grad()
+                scaler.scale(head(backbone(self.own(inputs, torch.float32)), self.own(labels))).backward()
+                if overflow and self.rank == self.ranks - 1:
+                    head.weight.grad[0, 0] = math.inf
+                scaler.unscale_(optimizer)
+                scaler.step(optimizer)
+                scaler.update()
+                outcomes = set(self.everyones((torch.equal(before, backbone.module.weight), scaler.get_scale())))
+                assert (
+                    outcomes == {(overflow, 4.0)} if kind is ShardedGradScaler else len(outcomes) == min(self.ranks, 2)
+                )
+
+    def no_waiting_with_options(self):
+        embeddings, weight, labels = self.problem(200 * self.ranks)
+        for rule in ({"inter_top_k": 3}, {"inter_filter": 0.3}, {"curricular": True}):
+            head = ShardedArcFaceLoss(len(weight), DEPTH, sample_rate=0.5, device=self.device, **rule)
+            with self.uneven(1):
+                own, own_labels = self.own(embeddings, torch.bfloat16), self.own(labels)
+            for mode in ("default", "error"):
+                torch.cuda.set_sync_debug_mode(mode)
+                head(own, own_labels, return_stats=True)[0].backward()
+                head.top_k(own, 5)
+            torch.cuda.set_sync_debug_mode("default")
+
+
+if __name__ == "__main__":
+    run_ranks(HeadChecks)

@@ -1,0 +1,36 @@
+"""The class-sharded head, in real processes on loopback."""
+
+import pytest
+import torch
+
+from tests.support.ranks import run_checks
+from tricaffe.torch.nn import ShardedArcFaceLoss
+
+WORKER = f"{__package__}.sharded_head_worker"
+HEAD_CHECKS = "rules curriculum row_counts nearest older_pickle grad_scaler"
+CHECKS_BETWEEN_RANKS = "disagreements odd_calls lost_shards one_file"
+
+
+@pytest.mark.slow
+def test_three_processes_then_two_on_the_kernels_from_their_checkpoints(tmp_path):
+    checks = "parity options initial_state low_precision small_losses labels sampling subgroup"
+    checks += f" {HEAD_CHECKS} {CHECKS_BETWEEN_RANKS}"
+    first = run_checks(WORKER, 3, "gloo", tmp_path, f"{checks} save example", torchrun=False, CUDA_VISIBLE_DEVICES="")
+    checks = "resume parity low_precision small_losses rules curriculum row_counts nearest example"
+    second = run_checks(WORKER, 2, "gloo", tmp_path, checks, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+    assert list(second) == [40, 50, 60]
+    assert second[40] < first[30] < first[0] / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_nccl(tmp_path):
+    ranks = torch.cuda.device_count()
+    checks = "parity options initial_state low_precision small_losses labels sampling no_waiting save resume example"
+    checks += f" {HEAD_CHECKS} no_waiting_with_options"
+    run_checks(WORKER, ranks, "nccl", tmp_path, checks + f" {CHECKS_BETWEEN_RANKS}" * (ranks > 1))
+
+
+def test_module_needs_a_process_group():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        ShardedArcFaceLoss(10, 4)

@@ -1,0 +1,27 @@
+"""DTensor inputs and FSDP2, in real processes on loopback."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.ranks import run_checks
+
+WORKER = f"{__package__}.dtensor_worker"
+
+
+@pytest.mark.slow
+def test_four_processes(tmp_path):
+    checks = "placements unit_axes box_lists no_gather own_rows head errors second_derivatives compiled"
+    checks += " top_k sampled_curriculum ddp fsdp fsdp_beside_sharded_head"
+    run_checks(WORKER, 4, "gloo", tmp_path, checks, torchrun=False, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.mark.slow
+def test_plain_calls_do_not_import_dtensor():
+    script = """
+import sys, torch, tricaffe.torch as tc
+tc.nn.ArcFaceLoss(3, 2).logits(tc.power(torch.ones(1, 2)))
+assert "torch.distributed.tensor" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,338 @@
+"""Both ONNX exporters. Each file runs in onnxruntime on other sizes than it was exported with."""
+
+import copy
+import io
+from collections import Counter
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch.export import Dim
+from torchvision.models.detection import FasterRCNN, MaskRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
+from torchvision.ops import MultiScaleRoIAlign
+
+import tricaffe
+import tricaffe.torch as tc
+from tests.support import reference
+
+pytestmark = pytest.mark.slow
+both_exporters = pytest.mark.parametrize("dynamo", [True, False], ids=["dynamo", "tracing"])
+AWKWARD = torch.tensor(
+    [
+        [0, 30.3, 20.2, 4.1, 2.7],  # inverted
+        [0, 30.3, 2.7, 4.1, 20.2],  # a negative area
+        [0, 4.1, 20.2, 30.3, 2.7],
+        [0, 5.3, 6.1, 5.3, 6.1],  # empty
+        [0, 5.3, 2.2, 5.3, 17.9],
+        [0, -70.2, -50.4, -20.7, -30.1],  # outside
+        [0, 201.3, 180.6, 230.2, 222.1],
+        [0, -41.3, -30.6, 150.2, 122.1],  # around the map
+        [0, 7.7, 7.2, 8.6, 8.4],  # smaller than a pixel
+    ]
+)
+
+
+class Calls(torch.nn.Module):
+    """`function(api, *inputs)`, which returns a dict of results."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, inputs):
+        return list(self.function(tc, *inputs).values())
+
+
+class Exported:
+    """`axes` lists each input's dynamic axes."""
+
+    def __init__(self, model, inputs, axes, dynamo, **options):
+        self.names, model = [f"input{i}" for i in range(len(inputs))], model.eval()
+        if dynamo:
+            shapes = [dict.fromkeys(x, Dim.DYNAMIC) for x in axes]
+            program = torch.onnx.export(model, (inputs,), input_names=self.names, dynamic_shapes=(shapes,), **options)
+            self.proto = program.model_proto
+        else:
+            shapes = {name: {i: f"{name}_{i}" for i in x} for name, x in zip(self.names, axes, strict=True)}
+            file = io.BytesIO()
+            torch.onnx.export(
+                model, (inputs,), file, input_names=self.names, dynamic_axes=shapes, dynamo=False, **options
+            )
+            self.proto = onnx.load_from_string(file.getvalue())
+        onnx.checker.check_model(self.proto)
+        assert {node.domain for node in self.proto.graph.node} == {""} and not self.proto.functions
+        self.operators = Counter(node.op_type for node in self.proto.graph.node)
+        self.load()
+
+    def load(self):
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = 1
+        self.session = onnxruntime.InferenceSession(self.proto.SerializeToString(), settings, ["CPUExecutionProvider"])
+
+    def __call__(self, inputs):
+        used = {x.name for x in self.session.get_inputs()}
+        feed = {name: x.numpy() for name, x in zip(self.names, inputs, strict=True) if name in used}
+        return [torch.from_numpy(x) for x in self.session.run(None, feed)]
+
+
+def check(exported, function, inputs, tolerance=2e-5):
+    expected = function(reference, *(x.double() if x.is_floating_point() else x for x in inputs))
+    results = dict(zip(expected, exported(inputs), strict=True))
+    assert {x.dtype for x in results.values() if x.is_floating_point()} == {inputs[0].dtype}
+    for name, x in results.items():
+        torch.testing.assert_close(
+            x, expected[name], rtol=tolerance, atol=tolerance, check_dtype=False, msg=f"{name}: {{}}".format
+        )
+
+
+def streaming(api, x, cosine, labels, margins):
+    results = {
+        "cube": api.power(x, 3, -1.5, 0.25),
+        "root": api.power(x, 0.37, 0.83, 1.1),
+        "constant": api.power(x, 2, 0, 3),
+        "tile": api.tile(x, 3),
+        "tile integers": api.tile(labels, 2, 0),
+        "equal buckets": api.bucket_one_hot(x, 6, -0.8, 0.7),
+        "edges": api.bucket_one_hot(x, [-1, -0.5, 0.1, 1]),
+        "one bucket": api.bucket_one_hot(x, 1),
+        "cosin_add_m": api.cosin_add_m(cosine, labels, 0.7),
+        "float labels": api.cosin_add_m(cosine, labels.to(cosine.dtype), 0.7),
+        "row margins": api.angular_margin(cosine, labels, margins, cos_margin=0.1, scale=3.0, straight_through=True),
+    }
+    for fallback in ("continuous", "easy", "clip", "none"):
+        results[fallback] = api.angular_margin(cosine, labels, 1.2, fallback=fallback)
+    return results
+
+
+def streaming_inputs(rows, classes):
+    x, cosine = torch.rand(rows, classes + 1, classes + 2) * 2 - 1, torch.rand(rows, classes) * 2.2 - 1.1
+    return [x, cosine, torch.randint(-1, classes, (rows,)), torch.rand(rows)]
+
+
+@both_exporters
+def test_streaming_ops(dynamo):
+    exported = Exported(Calls(streaming), streaming_inputs(3, 4), [(0, 1, 2), (0, 1), (0,), (0,)], dynamo)
+    for sizes in ((40, 7), (1, 2), (0, 5)):
+        check(exported, streaming, streaming_inputs(*sizes))
+
+
+class Logits(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = torch.nn.ModuleList([tc.nn.ArcFaceLoss(5, 8, sub_centers=3), tc.nn.CosFaceLoss(6, 8, scale=9.0)])
+
+    def forward(self, inputs):
+        return [head.logits(inputs[0]) for head in self.heads]
+
+
+@both_exporters
+def test_logits(dynamo):
+    model = Logits()
+    exported = Exported(model, [torch.randn(3, 8)], [(0,)], dynamo)
+    for rows in (7, 1, 0):
+        x = torch.randn(rows, 8)
+        for head, result in zip(model.heads, exported([x]), strict=True):
+            cosines = torch.cosine_similarity(x[:, None], head.weight, 2)
+            expected = cosines.reshape(rows, head.num_classes, head.sub_centers).amax(2) * head.scale
+            torch.testing.assert_close(result, expected, rtol=0, atol=1e-6 * head.scale)
+
+
+class Nearest(Logits):
+    def forward(self, inputs):
+        embeddings, gallery = inputs
+        return [*tc.cosine_top_k(embeddings, gallery, 4), self.heads[0].predict(embeddings)]
+
+
+@both_exporters
+def test_top_k(dynamo):
+    model, opset = Nearest(), {} if dynamo else {"opset_version": 13}
+    exported = Exported(model, [torch.randn(3, 8), torch.randn(6, 8)], [(0,), (0,)], dynamo, **opset)
+    for rows, classes in ((7, 30), (1, 4), (0, 5)):
+        x, gallery = torch.randn(rows, 8), torch.randn(classes, 8)
+        gallery[0], gallery[1], gallery[3], x[2:3] = torch.nan, *torch.eye(8)[[0, 0]], torch.nan  # with a tie
+        expected = [
+            *reference.cosine_top_k(x, gallery, 4),
+            reference.cosine_top_k(x, model.heads[0].weight, sub_centers=3)[1][:, 0],
+        ]
+        expected = [y.float() if y.is_floating_point() else y for y in expected]
+        torch.testing.assert_close(exported([x, gallery]), expected, equal_nan=True)
+
+
+def pooling_inputs(images, height, width, count, awkward=False):
+    """Two maps, boxes, and a level for each."""
+    low = torch.rand(count, 2) * torch.tensor([width, height]) * 2 - 4
+    boxes = torch.cat([torch.randint(images, (count, 1)), low, low + torch.rand(count, 2) * 30], 1)
+    boxes = torch.cat([boxes, AWKWARD]) if awkward else boxes
+    maps = [torch.rand(images, 3, height // n, width // n) for n in (1, 2)]
+    return [*maps, boxes, torch.randint(2, (len(boxes),))]
+
+
+POOLING_AXES = [(0, 2, 3), (0, 2, 3), (0,), (0,)]
+OTHER_SIZES = [(3, 13, 21, 20, True), (1, 4, 6, 1), (2, 9, 7, 0)]
+
+
+def native(api, fine, coarse, boxes, levels):
+    pyramid, by_area = ([fine, coarse], boxes, (3, 2), [0.5, 0.25]), {"canonical_scale": 16, "canonical_level": 2}
+    results = {
+        f"ratio {ratio}, {aligned=}": api.roi_align(fine, boxes, (3, 2), 0.5, ratio, aligned)
+        for ratio in (0, 2)
+        for aligned in (False, True)
+    }
+    return results | {
+        "padded": api.roi_align(fine, boxes, 2, 0.3, 0, True, pad_ratio=0.15),
+        "integer boxes": api.roi_align(fine, boxes.long(), 2, 0.37, 2),
+        "by area": api.multiscale_roi_align(*pyramid, 2, pad_ratio=0.2, **by_area),
+        "by levels": api.multiscale_roi_align(*pyramid, 0, True, levels=levels),
+    }
+
+
+@both_exporters
+def test_mean_bilinear_pooling_is_roi_align(dynamo):
+    exported = Exported(Calls(native), pooling_inputs(2, 10, 16, 5), POOLING_AXES, dynamo)
+    assert exported.operators["RoiAlign"] == 10
+    for sizes in OTHER_SIZES:
+        check(exported, native, pooling_inputs(*sizes))
+    inputs = pooling_inputs(1, 4, 6, 3)
+    inputs[3] = torch.tensor([2, 1, -1])
+    assert exported(inputs)[-1].isnan().flatten(1).all(1).tolist() == [True, False, True]
+
+
+def listed(api, x, first, second):
+    boxes = [first, second]
+    if api is reference:
+        boxes = torch.cat([torch.nn.functional.pad(part, (1, 0), value=i) for i, part in enumerate(boxes)])
+    return {"list": api.roi_align(x, boxes, 2, 0.3, 2, pad_ratio=0.1)}
+
+
+@both_exporters
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2**-11), (torch.float64, 1e-12)], ids=str)
+def test_box_lists_and_other_types(dynamo, dtype, tolerance):
+    def inputs(height, width, *counts):
+        x, _, boxes, _ = pooling_inputs(2, height, width, sum(counts))
+        return [x.to(dtype), *(part.clone() for part in boxes[:, 1:].split(counts))]
+
+    exported = Exported(Calls(listed), inputs(10, 16, 2, 3), [(2, 3), (0,), (0,)], dynamo)
+    for sizes in ((13, 21, 6, 1), (5, 4, 0, 4), (5, 4, 0, 0)):
+        check(exported, listed, inputs(*sizes), tolerance)
+
+
+def gathered(api, fine, coarse, boxes, levels):
+    angles = boxes[:, 1:2] * 0.3
+    rotated = torch.cat([boxes[:, :3], boxes[:, 3:] - boxes[:, 1:3], angles], 1)
+    return {
+        "caffe": api.caffe_roi_align(fine, boxes, (3, 2), 1.5, 0.1),  # at a scale above 1, the map's size limits a box
+        "caffe maximum": api.caffe_roi_align(fine, boxes, 2, 0.5, 0.0, "bicubic", True),
+        "maximum": api.multiscale_roi_align([fine, coarse], boxes, 2, [0.5, 0.25], 2, levels=levels, reduction="max"),
+        "adaptive bicubic": api.roi_align(fine, boxes, (3, 2), 0.5, 0, True, interpolation="bicubic"),
+        "rotated": api.roi_align_rotated(fine, rotated, (3, 2), 0.5, 2),
+    }
+
+
+@both_exporters
+def test_other_pooling(dynamo):
+    exported = Exported(Calls(gathered), pooling_inputs(2, 10, 16, 5), POOLING_AXES, dynamo)
+    for sizes in OTHER_SIZES:
+        check(exported, gathered, pooling_inputs(*sizes))
+
+
+@both_exporters
+def test_adaptive_maximum_raises(dynamo):
+    model = Calls(lambda api, x, _, boxes, __: {"": api.roi_align(x, boxes, 2, reduction="max")})
+    with pytest.raises(Exception, match="sampling_ratio must be above 0"):
+        Exported(model, pooling_inputs(2, 10, 16, 5), POOLING_AXES, dynamo)
+
+
+@both_exporters
+def test_loss_raises(dynamo):
+    model = Calls(lambda api, *inputs: {"": api.margin_cross_entropy(*inputs)})
+    with pytest.raises(Exception, match="margin_cross_entropy has no ONNX form"):
+        Exported(model, [torch.rand(2, 4), torch.rand(3, 4), torch.tensor([0, 2])], [(), (), ()], dynamo)
+
+
+def test_exported_program_must_be_portable():
+    model, inputs = tc.nn.Power(3), (torch.rand(4),)
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"under tricaffe\.portable"):
+        torch.onnx.export(torch.export.export(model, inputs))
+    with tricaffe.portable():
+        program = torch.export.export(model, inputs)
+    torch.testing.assert_close(torch.onnx.export(program)(*inputs)[0], inputs[0] ** 3)
+
+
+def test_old_opset():
+    def pooling(aligned):
+        return lambda api, x, _, boxes, __: {"": api.roi_align(x, boxes, 2, 0.5, 0, aligned)}
+
+    inputs = pooling_inputs(2, 10, 16, 5)
+    exported = Exported(Calls(pooling(False)), inputs, POOLING_AXES, False, opset_version=11)
+    check(exported, pooling(False), pooling_inputs(*OTHER_SIZES[0]))
+    with pytest.raises(ValueError, match="opset_version must be at least 16 for aligned=True, got 15"):
+        Exported(Calls(pooling(True)), inputs, POOLING_AXES, False, opset_version=15)
+    with pytest.raises(ValueError, match="opset_version must be at least 13 for this call of bucket_one_hot, got 11"):
+        Exported(Calls(lambda api, x: {"": api.bucket_one_hot(x, 5)}), inputs[:1], [()], False, opset_version=11)
+
+
+class Pyramid(torch.nn.Module):
+    def __init__(self, pooler):
+        super().__init__()
+        self.pooler = pooler
+
+    def forward(self, inputs):
+        image, boxes = inputs
+        maps = {"fine": image[:, :, ::2, ::2], "coarse": image[:, :, ::4, ::4]}
+        return [self.pooler(maps, [boxes], [image.shape[2:]])]
+
+
+@both_exporters
+def test_pooler_that_infers_its_scales(dynamo):
+    def inputs(height, width, count):
+        x, _, boxes, _ = pooling_inputs(1, height, width, count)
+        return [x, boxes[:, 1:].clone()]
+
+    by_area = {"canonical_scale": 16, "canonical_level": 2}
+    model = Pyramid(tc.nn.MultiScaleRoIAlign(["fine", "coarse"], 2, 2, **by_area))
+    exported = Exported(model, inputs(32, 48, 5), [(2, 3), (0,)], dynamo)
+    image, boxes = inputs(56, 24, 12)
+    maps, rois = [image[:, :, ::n, ::n].double() for n in (2, 4)], torch.nn.functional.pad(boxes, (1, 0))
+    expected = reference.multiscale_roi_align(maps, rois, 2, [0.5, 0.25], **by_area)
+    torch.testing.assert_close(exported([image, boxes])[0], expected.float())
+
+    graph = exported.proto.graph  # each box is pooled once, on its own level
+    graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in graph.node if node.op_type == "RoiAlign")
+    exported.load()
+    _, fine, coarse = map(len, exported([image, boxes]))
+    assert fine + coarse == len(boxes) and fine and coarse
+
+
+def detector(kind):
+    stages = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 4, 4), torch.nn.Conv2d(8, 8, 2, 2))
+    by_area = {"canonical_scale": 24, "canonical_level": 3}
+    parts = {
+        "rpn_anchor_generator": AnchorGenerator(((16,), (32,), (48,)), ((1.0,),) * 3),
+        "box_roi_pool": MultiScaleRoIAlign(["0", "1"], 3, 2, **by_area),
+        "box_head": TwoMLPHead(8 * 9, 16),
+        "box_predictor": FastRCNNPredictor(16, 3),
+    }
+    if kind is MaskRCNN:
+        parts["mask_roi_pool"] = MultiScaleRoIAlign(["0", "1"], 4, 2, **by_area)
+        parts["mask_head"], parts["mask_predictor"] = MaskRCNNHeads(8, [8], 1), MaskRCNNPredictor(8, 8, 3)
+    backbone = BackboneWithFPN(stages, {"0": "0", "1": "1"}, [8, 8], 8)
+    return kind(backbone, min_size=64, max_size=128, rpn_post_nms_top_n_test=30, box_detections_per_img=8, **parts)
+
+
+@pytest.mark.parametrize("kind", [FasterRCNN, MaskRCNN])
+def test_swapped_detector(kind):
+    """With the tracing exporter: the other takes neither original."""
+    original = detector(kind).eval()
+    swapped = tc.nn.replace_poolers(copy.deepcopy(original))
+    exported = Exported(swapped, [torch.rand(3, 64, 64)], [(1, 2)], False)
+    assert exported.operators["RoiAlign"] == (4 if kind is MaskRCNN else 2)
+    image = torch.rand(3, 64, 96)
+    with torch.no_grad():
+        (expected,) = original([image])
+    assert len(expected["boxes"]) == 8
+    torch.testing.assert_close(dict(zip(expected, exported([image]), strict=True)), expected, rtol=1e-4, atol=1e-4)

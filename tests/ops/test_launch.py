@@ -1,0 +1,81 @@
+"""The way from a PyTorch call to a launch: through the dispatcher and the cache of plans."""
+
+import pytest
+import torch
+
+import tricaffe.torch as tc
+from tests.support.cases import BY_NAME, CASES
+from tests.support.frontends import Recorder, Torch
+from tricaffe.ops import primitive, tuning
+from tricaffe.ops.launch import Machine
+from tricaffe.ops.primitive import Primitive
+
+pytestmark = pytest.mark.usefixtures("guarded")
+
+
+def _check_twice(device, case, inputs):
+    Torch(device).check(case.call, inputs, case.leaves)
+    planned = Primitive.plan.cache_info().misses
+    Torch(device).check(
+        case.call, [x.flip(-1) * 0.5 if i < case.data else x for i, x in enumerate(inputs)], case.leaves
+    )
+    assert Primitive.plan.cache_info().misses == planned
+
+
+@pytest.mark.parametrize("name", ["angular_margin", "loss"])
+def test_a_cached_plan_runs_on_each_calls_own_tensors(kernels, name):
+    _check_twice(kernels, BY_NAME[name], BY_NAME[name].inputs(torch.float32))
+
+
+def test_scratch_is_zeroed_for_each_call(kernels):
+    with tuning.overridden({"roi_backward": {"least_tiles": 2**62}}):
+        _check_twice(kernels, BY_NAME["multiscale"], BY_NAME["multiscale"].inputs(torch.float16))
+
+
+def test_the_plan_cache_is_bounded_and_keeps_what_is_in_use(kernels, monkeypatch):
+    monkeypatch.setattr("tricaffe.ops.launch.Launch.run", lambda *_: None)
+    x = torch.ones(1, device=kernels)
+    Primitive.plan.cache_clear()
+    for shift in range(primitive.MOST_PLANS + 5):
+        tc.power(x, 2.0, 1.0, shift)
+        tc.power(x, 3.0)
+    info = Primitive.plan.cache_info()
+    assert (info.currsize, info.misses) == (primitive.MOST_PLANS, primitive.MOST_PLANS + 6)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_rule_that_a_user_registers_applies_in_eager_mode(case):
+    inputs = case.inputs(torch.float32)
+    with Recorder() as recorder:
+        case.call(tc, *inputs)
+    ((op, _),) = recorder.calls
+    library = torch.library.Library("tricaffe", "FRAGMENT")
+    torch.library.register_autocast(op, "cpu", torch.bfloat16, lib=library)
+    try:
+        with torch.autocast("cpu", torch.float16):
+            cast = case.call(tc, *inputs)
+    finally:
+        library._destroy()
+    assert torch.equal(cast, case.call(tc, *[x.bfloat16() if x.dtype == torch.float32 else x for x in inputs]))
+
+
+@pytest.mark.parametrize("op", ["angular_margin", "margin_cross_entropy"])
+def test_a_compiled_graph_copies_host_margins_to_the_device(op):
+    """A launch reads a host value once, and a CUDA graph would replay that value for good."""
+    graphs, x = [], torch.ones(3, 3, device="meta")
+    torch.compiler.reset()
+    compiled = torch.compile(getattr(tc, op), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    compiled(*[x] * (1 + ("entropy" in op)), x[0].long(), torch.tensor(0.3), cos_margin=0.1, scale=torch.tensor(30))
+    (call,) = (node for node in graphs[0].graph.nodes if "tricaffe" in str(node.target))
+    assert [x.meta["example_value"].device.type for x in call.all_input_nodes].count("cpu") == 0
+
+
+@pytest.mark.parametrize("entries", [{"powr": {}}, {"power/genral": {}}, {"tile/4": {}}, {"power": {"byte": 64}}])
+def test_an_unknown_tuning_name_raises(entries):
+    with pytest.raises(ValueError, match="the tuning table has no"), tuning.overridden(entries):
+        pass
+
+
+def test_a_plan_cannot_ask_for_an_unknown_variant():
+    with pytest.raises(ValueError, match="roi_rows/loping"):
+        tuning.settings(Machine(), "roi_rows", "loping")

@@ -1,0 +1,253 @@
+"""The loss's statistics, its rules for the other classes, and the nearest classes."""
+
+import functools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tricaffe.torch as tc
+from tests.support import reference
+from tests.support.cases import uniform
+from tests.support.frontends import TOLERANCE, NchwJax, Torch, assert_close, expected, jax_on, to_jax, to_torch
+from tricaffe.ops import tuning
+
+pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.also("torch-portable")]
+RULES = [{"inter_top_k": 3, "inter_margin": 0.3}, {"inter_filter": 0.2}, {"curriculum": 0.4}]
+every_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: next(iter(rule)))
+direct_and_copied = pytest.mark.parametrize("depth", [16, 7], ids=["direct", "copied"])
+NAN, INF = math.nan, math.inf
+
+
+def _several(front, call, *inputs):
+    """The results of a call that has several, and no gradient."""
+    if isinstance(front, Torch):
+        return [x.cpu() for x in call(tc, *(x.to(front.device) for x in inputs))]
+    with jax_on(front.device, x64=inputs[0].dtype == torch.float64) as jax:
+        arrays = [to_jax(x if x.is_floating_point() else x.int()) for x in inputs]
+        return [to_torch(x) for x in jax.jit(functools.partial(call, NchwJax()))(*arrays)]
+
+
+def _same(actual, wanted, tolerance=None):
+    """Cosines, and then classes."""
+    for x, y in zip(actual[:-1], wanted[:-1], strict=True):
+        assert_close(x, y, tolerance)
+    assert actual[-1].tolist() == wanted[-1].tolist()
+
+
+def _stats(front, *inputs, **options):
+    return _several(front, lambda api, *x: api.margin_cross_entropy(*x, return_stats=True, **options)[1], *inputs)
+
+
+def _top(front, embeddings, weight, *k, **options):
+    return _several(front, lambda api, *x: api.cosine_top_k(*x, *k, **options), embeddings, weight)
+
+
+@every_rule
+@pytest.mark.parametrize(("rows", "depth", "subs"), [(3, 16, 1), (18, 7, 2)], ids=["fused", "separate"])
+def test_a_rule_with_every_gradient(front, rule, rows, depth, subs):
+    def call(api, embeddings, weight, margin, scale, labels):
+        options = {"sub_centers": subs, "label_smoothing": 0.1, "reduction": "none", "straight_through": subs > 1}
+        return api.margin_cross_entropy(embeddings, weight, labels, margin, scale=scale, **options, **rule)
+
+    labels = torch.randint(70, (rows,)).index_fill(0, torch.tensor(1), -1)
+    inputs = [uniform(rows, depth), uniform(70 * subs, depth), uniform(rows, low=-0.5), torch.tensor(5.0).double()]
+    front.check(call, [*inputs, labels], leaves=4)
+
+
+@every_rule
+def test_an_ignored_row_adds_nothing_at_a_large_scale(front, rule):
+    inputs = [uniform(3, 16), uniform(20, 16), torch.tensor([1, -1, 3])]
+    front.check(lambda api, *x: api.margin_cross_entropy(*x, scale=3000.0, **rule), inputs, 2)
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_more_picks_than_classes(front, classes):
+    inputs = [uniform(2, 8), uniform(classes, 8), torch.tensor([0, classes - 1])]
+    front.check(lambda api, *x: api.margin_cross_entropy(*x, scale=4.0, inter_top_k=32), inputs, 2)
+
+
+def test_the_lower_of_equal_classes_is_picked(front):
+    weight = torch.eye(16).double()[torch.arange(60) % 4]  # every fourth class is the same, across tiles and chunks
+    inputs = [uniform(2, 16), weight, torch.tensor([0, 5])]
+    front.check(lambda api, *x: api.margin_cross_entropy(*x, scale=4.0, inter_top_k=6, inter_margin=0.5), inputs, 2)
+
+
+def test_a_pick_almost_on_its_embedding_fits_float16(kernels):
+    """Its slope is in the hundreds, on top of the factor that brings the gradients into the type's range."""
+    embeddings, weight = torch.eye(16)[:1].half(), torch.eye(16)[[0, 1]].half()
+    embeddings[0, 2] = 0.035
+
+    def call(api, *x):
+        return api.margin_cross_entropy(*x, scale=8.0, inter_top_k=1, inter_margin=0.5)
+
+    results = Torch(kernels).run(call, [embeddings, weight, torch.tensor([1])], 2)
+    assert all(x.isfinite().all() for x in results) and results[1].any()
+
+
+@pytest.mark.parametrize("name", ["inter_margin", "curriculum"])
+def test_a_rules_value_gets_no_gradient_and_compiles_once(name):
+    def call(api, value):
+        return api.margin_cross_entropy(*inputs, scale=4.0, inter_top_k=2 * (name == "inter_margin"), **{name: value})
+
+    inputs = uniform(4, 8).requires_grad_(), uniform(9, 8), torch.arange(4)
+    torch.compiler.reset()
+    compiled = torch.compile(functools.partial(call, tc), backend="aot_eager", fullgraph=True)
+    for step in range(3):
+        value = torch.tensor(step / 5, dtype=torch.float64, requires_grad=True)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            loss = compiled(value)
+        assert_close(loss, call(reference, step / 5))
+        assert torch.autograd.grad(loss, value, allow_unused=True) == (None,)
+
+
+@direct_and_copied
+@pytest.mark.parametrize("options", [{}, {"sub_centers": 2, "curriculum": 0.3}], ids=["plain", "with a rule"])
+def test_stats(front, depth, options):
+    subs = options.get("sub_centers", 1)
+    inputs = uniform(5, depth), uniform(70 * subs, depth), torch.tensor([0, 69, -1, 48, 7])
+    inputs[0][1] = inputs[1][-1]  # the label is the nearest of all
+    _same(_stats(front, *inputs, scale=-3.0, **options), reference.stats(*inputs, subs))
+
+
+def test_stats_change_neither_loss_nor_gradients(front):
+    def call(api, *inputs):
+        if api is reference:
+            return api.margin_cross_entropy(inputs[0].nan_to_num(0), *inputs[1:], scale=4.0)
+        loss, stats = api.margin_cross_entropy(*inputs, scale=4.0, return_stats=True)
+        assert stats._fields == ("label_cosine", "rival_cosine", "rival")
+        return loss + stats.label_cosine[0] + stats.rival_cosine[0] - constant
+
+    embeddings = uniform(3, 16).index_fill(0, torch.tensor(2), NAN)  # an ignored row may hold anything
+    inputs = [embeddings, uniform(20, 16), torch.tensor([3, 19, -1])]
+    constant = sum(x[0].item() for x in reference.stats(*inputs)[:2])
+    front.check(call, inputs, 2)
+
+
+def test_stats_at_the_edges(front, unchecked):
+    weight = torch.eye(16).double()[torch.arange(40) % 4]
+    weight[0, 3], weight[4, 0] = NAN, INF
+    embeddings, labels = torch.eye(16).double()[[0, 0, 1]], torch.tensor([1, 8, 40])
+    _same(_stats(front, embeddings, weight, labels), torch.tensor([[0, 1, NAN], [1, 1, NAN], [8, 12, -1]]).double())
+    _same(_stats(front, embeddings[:1], weight[8:9], labels[:1] * 0), torch.tensor([[1], [-INF], [-1]]).double())
+    assert [x.shape for x in _stats(front, embeddings[:0], weight, labels[:0])] == [(0,)] * 3
+
+
+@settings(max_examples=max(settings().max_examples // 4, 1))
+@given(
+    rows=st.sampled_from([3, 18, 0]),
+    classes=st.sampled_from([70, 17, 1]),
+    depth=st.sampled_from([16, 21]),
+    k=st.sampled_from([5, 1, 17]),
+    subs=st.sampled_from([1, 3]),
+)
+def test_top_k(front, rows, classes, depth, k, subs):
+    inputs = uniform(rows, depth), uniform(classes * subs, depth), min(k, classes)
+    _same(_top(front, *inputs, sub_centers=subs), reference.cosine_top_k(*inputs, subs))
+
+
+@direct_and_copied
+def test_top_k_ties_and_values_that_are_not_finite(front, depth):
+    weight = torch.eye(depth)[torch.arange(120) % 3]
+    weight[2, 1], weight[7, 0] = NAN, INF  # in classes 1 and 3
+    embeddings = torch.eye(depth)[[0, 1, 2, 0]] * torch.tensor([[1], [-1], [0], [INF]])
+    for k in (4, 60):
+        _same(_top(front, embeddings, weight, k, sub_centers=2), reference.cosine_top_k(embeddings, weight, k, 2))
+
+
+@pytest.mark.parametrize("types", [("bfloat16", "bfloat16"), ("float16", "float16"), ("bfloat16", "float32")], ids=str)
+@direct_and_copied
+def test_top_k_is_as_exact_as_float32(device, types, depth):
+    inputs = [uniform(n, depth).to(device, getattr(torch, name)) for n, name in zip((3, 50), types, strict=True)]
+    with torch.autocast(device, torch.bfloat16):
+        found = tc.cosine_top_k(inputs[0].requires_grad_(), inputs[1].T.contiguous().T if depth == 7 else inputs[1], 3)
+    assert [(x.dtype, x.requires_grad) for x in found] == [(torch.float32, False), (torch.int64, False)]
+    _same(found, reference.cosine_top_k(*(x.detach().cpu().double() for x in inputs), 3), TOLERANCE[torch.float32])
+
+
+def test_the_largest_k_with_a_gpus_block_sizes(kernels, monkeypatch):
+    from tricaffe.ops.launch import Machine
+
+    if kernels == "cpu":
+        monkeypatch.setattr("tricaffe.torch._executor.machine_of", lambda device: Machine("sm_90", 2))
+    inputs = uniform(2, 16).float(), uniform(300, 16).float()
+    with tuning.overridden({"loss": {}, "top_k": {}}):
+        _same(_top(Torch(kernels), *inputs, 128), reference.cosine_top_k(*(x.double() for x in inputs), 128))
+
+
+def _whole_head(api, embeddings, weight, labels):
+    loss, stats = api.margin_cross_entropy(embeddings, weight, labels, scale=4.0, inter_top_k=2, return_stats=True)
+    return loss, *stats, *api.cosine_top_k(embeddings, weight, 3)
+
+
+def _wanted_of_whole_head(*inputs):
+    loss = reference.margin_cross_entropy(*inputs, scale=4.0, inter_top_k=2)
+    return loss, *reference.stats(*inputs), *reference.cosine_top_k(*inputs[:2], 3)
+
+
+def _all_close(actual, wanted):
+    for x, y in zip(actual, wanted, strict=True):
+        assert_close(x.double(), y.double())
+
+
+@pytest.mark.parametrize("how", ["compile", "export"])
+def test_one_graph_serves_every_size(how):
+    class Head(torch.nn.Module):
+        def forward(self, embeddings, weight, labels):
+            return _whole_head(tc, embeddings, weight, labels)
+
+    first, second = ((uniform(n, 8), uniform(classes, 8), torch.arange(n)) for n, classes in ((4, 9), (6, 21)))
+    torch.compiler.reset()
+    if how == "export":
+        free = {0: torch.export.Dim.DYNAMIC}
+        head = torch.export.export(Head(), first, dynamic_shapes=[free] * 3).module()
+    else:
+        head = torch.compile(Head(), backend="aot_eager", fullgraph=True, dynamic=True)
+    _all_close(head(*first), _wanted_of_whole_head(*first))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        _all_close(head(*second), _wanted_of_whole_head(*second))
+
+
+@pytest.mark.parametrize("axes", [(0, None, 0), (None, 0, None)], ids=["rows", "weights"])
+def test_vmap(front, axes):
+    def call(api, *x):
+        return (torch.vmap if api is tc else pytest.importorskip("jax").vmap)(
+            functools.partial(_whole_head, api), axes
+        )(*x)
+
+    both = uniform(2, 3, 8), uniform(2, 9, 8), torch.randint(9, (2, 3))
+    found = _several(front, call, *(x[0] if axis is None else x for x, axis in zip(both, axes, strict=True)))
+    for i in range(2):
+        inputs = [x[0 if axis is None else i] for x, axis in zip(both, axes, strict=True)]
+        _all_close([x[i] for x in found], _wanted_of_whole_head(*inputs))
+
+
+def test_labels_as_a_column(front):
+    inputs = [uniform(3, 8), uniform(5, 8), torch.tensor([4, -1, 0])]
+    for call in (lambda api, *x: api.margin_cross_entropy(*x), lambda api, x, _, y: api.angular_margin(x, y)):
+        assert_close(front.run(call, [*inputs[:2], inputs[2][:, None]])[1], expected(call, inputs)[1])
+
+
+def test_flax_parameters():
+    nnx = pytest.importorskip("flax.nnx")
+
+    class Head(nnx.Module):
+        def __init__(self):
+            self.weight, self.scale = nnx.Param(to_jax(inputs[1])), nnx.Param(to_jax(torch.tensor(8.0).double()))
+
+    def call(api, weight, scale):
+        return api.margin_cross_entropy(arrays[0], weight, arrays[2], scale=scale)
+
+    arrays = inputs = [uniform(3, 8), uniform(5, 8), torch.tensor([4, -1, 0])]
+    wanted = expected(call, [inputs[1], torch.tensor(8.0)], 2, torch.tensor(1.0))
+    with jax_on("cpu"):
+        arrays = [*map(to_jax, inputs)]
+        grads = nnx.grad(lambda head: call(NchwJax(), head.weight, head.scale))(Head())
+        assert_close(to_torch(grads["weight"][...]), wanted[1])
+        assert_close(to_torch(grads["scale"][...]), wanted[2])
+        assert (
+            NchwJax().cosine_top_k(arrays[0], Head().weight)[1].tolist()
+            == reference.cosine_top_k(*inputs[:2])[1].tolist()
+        )

@@ -1,0 +1,62 @@
+"""Power: extreme bases and exponents."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tricaffe.torch as tc
+from tests.support.cases import uniform
+
+pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.also("torch-portable")]
+shapes = st.lists(st.integers(1, 7), max_size=3).map(tuple)
+NAN, INF = float("nan"), float("inf")
+
+
+@given(
+    shape=shapes,
+    power=st.sampled_from([0, 1, 2, 3, 7, 12, -1, -2, 0.5, -0.5, 1.5, 0.37, -2.3]),
+    scale=st.sampled_from([1.0, -0.3, 0.0, 2.5]),
+    shift=st.sampled_from([3.1, 2.6]),
+)
+def test_power(front, shape, power, scale, shift):
+    front.check(lambda api, x: api.power(x, power, scale, shift), [uniform(*shape)])
+
+
+@pytest.mark.parametrize("power", [1, 2, 3, 11, -1, -2, 0.5, -0.5, 2.5, 0.37])
+def test_power_at_zero_negative_and_extreme_bases(front, power):
+    x = torch.tensor([0.0, -2.0, 1e-25, 1e3, INF, NAN])
+    out, grad = front.run(lambda api, x: api.power(x, power), [x], grad=torch.ones(6))
+    wide = x.double()
+    torch.testing.assert_close(out, (wide**power).float(), rtol=2e-6, atol=0, equal_nan=True)
+    torch.testing.assert_close(grad, (power * wide ** (power - 1)).float(), rtol=2e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("power", [2**24 + 1, 2**24 + 2, -(2**24) - 1, 3 + 1e-9])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_negative_base_sees_the_unrounded_exponent(front, power, dtype):
+    x = torch.tensor([-1.0, 1.0], dtype=torch.float64)
+    results = front.run(lambda api, x: api.power(x, power), [x.to(dtype)], grad=torch.ones(2))
+    torch.testing.assert_close(results, [(x**power).to(dtype), (power * x ** (power - 1)).to(dtype)], equal_nan=True)
+
+
+def test_a_shift_of_minus_zero_is_zero():
+    assert tc.power(torch.tensor([-0.0]), -1.0, 1.25, -0.0).item() == INF
+
+
+@pytest.mark.parametrize("power", [11, 12, -11, 0.37])
+def test_16_bit_power_of_any_sign(device, power):
+    x = torch.tensor([0.0, -2.0, -0.75, 1.5, 3.0, INF, NAN]).bfloat16()
+    wanted = (x.double() ** power).bfloat16()
+    torch.testing.assert_close(tc.power(x.to(device), power).cpu(), wanted, rtol=2**-7, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("power", "scale", "value"), [(0, 2.0, 1.0), (2.5, 0.0, 32.0)])
+def test_constant_power_ignores_its_input(front, power, scale, value):
+    out, grad = front.run(lambda api, x: api.power(x, power, scale, 4.0), [torch.tensor([NAN, INF, 1.0])])
+    assert (out.tolist(), grad.tolist()) == ([value] * 3, [0.0] * 3)
+
+
+def test_power_keeps_channels_last(device):
+    x = torch.rand(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
+    assert tc.power(x, 2).stride() == x.stride()
