@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import tricaffe.torch as tc
-from tests.conftest import HAS_GPU
 from tests.support.cases import BOXES, BY_NAME, CASES, LABELS, Case, uniform
 from tests.support.frontends import TOLERANCE, Torch, assert_close, differentiate, expected
+from tests.support.switches import HAS_GPU
 from tricaffe.ops import interpreter, launch, tuning
 from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.ops.roi_align import spec as roi_spec

@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tricaffe.torch as tc
@@ -29,15 +30,14 @@ def upstream(shape, dtype):
 
 
 def differentiate(api, call, inputs, leaves, grad=None):
+    """The outputs, then the first one's gradients. `grad` may be a function of that output."""
     inputs = [x.detach().requires_grad_(i < leaves) for i, x in enumerate(inputs)]
-    out = call(api, *inputs)
-    grad = upstream(out.shape, out.dtype) if grad is None else grad
-    grads = (
-        torch.autograd.grad(out, inputs[:leaves], grad.to(out.device, out.dtype), materialize_grads=True)
-        if leaves
-        else ()
-    )
-    return [x.detach() for x in (out, *grads)]
+    out, *others = pytree.tree_leaves(call(api, *inputs))
+    grads = ()
+    if leaves:
+        grad = upstream(out.shape, out.dtype) if grad is None else grad(out) if callable(grad) else grad
+        grads = torch.autograd.grad(out, inputs[:leaves], grad.to(out.device, out.dtype), materialize_grads=True)
+    return [x.detach() for x in (out, *others, *grads)]
 
 
 def expected(call, inputs, leaves=1, grad=None):
@@ -131,9 +131,13 @@ class Jax(Frontend):
         with jax_on(self.device, x64=any(x.dtype in (torch.float64, torch.uint64) for x in inputs)) as jax:
 
             def both(*arrays):
-                out, pull_back = jax.vjp(lambda *x: call(NchwJax(), *x, *arrays[leaves:]), *arrays[:leaves])
+                def first_and_others(*x):
+                    out, *others = jax.tree.leaves(call(NchwJax(), *x, *arrays[leaves:]))
+                    return out, others
+
+                out, pull_back, others = jax.vjp(first_and_others, *arrays[:leaves], has_aux=True)
                 vector = upstream(out.shape, torch.float32) if grad is None else grad
-                return [out, *(pull_back(to_jax(vector).astype(out.dtype)) if leaves else ())]
+                return [out, *others, *(pull_back(to_jax(vector).astype(out.dtype)) if leaves else ())]
 
             inputs = [x.int() if x.dtype == torch.int64 and not jax.config.jax_enable_x64 else x for x in inputs]
             return [to_torch(x) for x in jax.jit(both)(*map(to_jax, inputs))]

@@ -16,13 +16,17 @@ def tile(x, tiles, axis=1):
     return torch.cat([x] * tiles, axis)
 
 
-def bucket_one_hot(x, bins=16, min=-1.0, max=1.0):
+def bucket_one_hot(x, bins=16, min=-1.0, max=1.0, axis=None, min_axes=0):
+    rank, x = (x.ndim + 1, x) if axis is None else (x.ndim, x.reshape(x.shape[:axis]))
     edges = list(bins) if not isinstance(bins, int) else [min + i * (max - min) / bins for i in range(bins + 1)]
     count = len(edges) - 1
     bucket = (x.detach().double()[..., None] >= torch.tensor(edges[1:-1], dtype=torch.float64)).sum(-1)
     hot = functional.one_hot(bucket, count).to(x.dtype)
     finite = x.nan_to_num(0, 0, 0).detach()
-    return hot + (2 * hot - 1) * (_passing(x, finite) - finite)[..., None] / count
+    out = hot + (2 * hot - 1) * (_passing(x, finite) - finite)[..., None] / count
+    while out.ndim < rank or out.ndim < min_axes:
+        out = out[..., None]
+    return out
 
 
 class _Passing(torch.autograd.Function):
@@ -59,7 +63,7 @@ def _turned(c, m):
 def cosin_add_m(cosine, labels, m=0.5):
     out, m = cosine.clone(), torch.as_tensor(m, dtype=cosine.dtype)
     for row, label in enumerate(labels.long().tolist()):
-        c = cosine[row, label]
+        c = cosine[row, max(label, 0)]
         if label >= 0 and c < 1:
             out[row, label] = _turned(c, m) if c > torch.cos(math.pi - m) else c - m * torch.sin(m)
     return out
@@ -119,6 +123,8 @@ def stats(embeddings, weight, labels, sub_centers=1):
 def _ruled(cosine, labels, margin, inter_top_k, inter_margin, inter_filter, curriculum):
     out, margins = cosine.clone(), torch.as_tensor(margin, dtype=torch.float64).expand(len(labels)).tolist()
     for row, label in enumerate(labels.tolist()):
+        own = cosine[row, label].clamp(-1, 1).item()
+        hard = math.cos(math.acos(own) + margins[row]) if margins[row] else own
         for rank, (c, other) in enumerate(_ranked(cosine[row], label)):
             x = cosine[row, other]
             if rank < inter_top_k:
@@ -127,16 +133,14 @@ def _ruled(cosine, labels, margin, inter_top_k, inter_margin, inter_filter, curr
                 )
             elif 0 < inter_filter < c:
                 out[row, other] = 0
-            elif curriculum is not None and c > math.cos(
-                math.acos(cosine[row, label].clamp(-1, 1).item()) + margins[row]
-            ):
+            elif curriculum is not None and c > hard:
                 out[row, other] = x * (curriculum + x)
     return out
 
 
 def margin_cross_entropy(
     embeddings, weight, labels, margin=0.5, scale=64.0, sub_centers=1, label_smoothing=0.0, reduction="mean",
-    inter_top_k=0, inter_margin=0.06, inter_filter=0.0, curriculum=None, **rest,
+    inter_top_k=0, inter_margin=0.06, inter_filter=0.0, curriculum=None, return_stats=False, **rest,
 ):  # fmt: skip
     cosine, labels = _cosines(embeddings, weight, sub_centers), labels.long().clamp(min=-1)
     if inter_top_k or inter_filter or curriculum is not None:
@@ -145,9 +149,9 @@ def margin_cross_entropy(
     losses = functional.cross_entropy(
         logits, labels, ignore_index=-1, label_smoothing=label_smoothing, reduction="none"
     )
-    if reduction == "none":
-        return losses
-    return losses.sum() / ((labels >= 0).sum().clamp(min=1) if reduction == "mean" else 1)
+    if reduction != "none":
+        losses = losses.sum() / ((labels >= 0).sum().clamp(min=1) if reduction == "mean" else 1)
+    return (losses, stats(embeddings, weight, labels, sub_centers)) if return_stats else losses
 
 
 def _keys(distance, a):
@@ -182,6 +186,12 @@ def _pair(size):
     return (size, size) if isinstance(size, int) else tuple(size)
 
 
+def _joined(boxes):
+    if isinstance(boxes, list):
+        boxes = torch.cat([functional.pad(part, (1, 0), value=image) for image, part in enumerate(boxes)])
+    return boxes.double()
+
+
 def _first_largest(samples):
     return samples.gather(-1, samples.argmax(-1, keepdim=True))[..., 0]
 
@@ -191,15 +201,18 @@ def _stacked(crops, x, bins):
 
 
 def caffe_roi_align(
-    x, rois, output_size, spatial_scale=1.0, pad_ratio=0.0, interpolation="bilinear", multi_interpolate=False
+    input, rois, output_size, spatial_scale=1.0, pad_ratio=0.0, interpolation="bilinear", multi_interpolate=False
 ):
     bins, crops = _pair(output_size), []
     rest = spatial_scale, pad_ratio, interpolation == "bicubic", (0.25, 0.75) if multi_interpolate else (0.5,)
     for image, x1, y1, x2, y2 in rois.tolist():
-        rows, columns = _caffe_axis(y1, y2, x.shape[2], bins[0], *rest), _caffe_axis(x1, x2, x.shape[3], bins[1], *rest)
-        samples = torch.einsum("psh,chw,qtw->cpqst", rows.to(x.dtype), x[int(image)], columns.to(x.dtype))
+        rows, columns = (
+            _caffe_axis(y1, y2, input.shape[2], bins[0], *rest),
+            _caffe_axis(x1, x2, input.shape[3], bins[1], *rest),
+        )
+        samples = torch.einsum("psh,chw,qtw->cpqst", rows.to(input.dtype), input[int(image)], columns.to(input.dtype))
         crops.append(_first_largest(samples.flatten(3)))
-    return _stacked(crops, x, bins)
+    return _stacked(crops, input, bins)
 
 
 def _interpolated(image, at_y, at_x, cubic):
@@ -207,7 +220,7 @@ def _interpolated(image, at_y, at_x, cubic):
 
     def weights(at, size):
         counts = (at >= -1) & (at <= size)
-        at = at.clamp(0, size - 1)
+        at = torch.where((at >= 0) & (at <= size - 1), at, at.detach().clamp(0, size - 1))  # an edge has a slope
         pixels = at.detach().floor()[..., None] + torch.tensor([-1, 0, 1, 2] if cubic else [0, 1])
         fraction = at - at.detach().floor()
         taps = _keys(at[..., None] - pixels, -0.75) if cubic else torch.stack([1 - fraction, fraction], -1)
@@ -235,26 +248,26 @@ def _reduced(samples, reduction, x):
 
 
 def roi_align(
-    x, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False, interpolation="bilinear", pad_ratio=0.0,
-    reduction="mean", box_grad=False,
+    input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1, aligned=False, interpolation="bilinear",
+    pad_ratio=0.0, reduction="mean", box_grad=False,
 ):  # fmt: skip
     bins, crops = _pair(output_size), []
-    for box in boxes.double() if box_grad else boxes.detach().double():
+    for box in _joined(boxes) if box_grad else _joined(boxes).detach():
         pad = (box[3:] - box[1:3]) * pad_ratio
         low, high = ((corner * spatial_scale - 0.5 * aligned) for corner in (box[1:3] - pad, box[3:] + pad))
-        size = high - low if aligned else (high - low).clamp(min=1)
+        size = high - low if aligned else torch.where(high - low < 1, 1, high - low)
         at_y, at_x = _grid(low[1], size[1], bins[0], sampling_ratio), _grid(low[0], size[0], bins[1], sampling_ratio)
         at_y, at_x = torch.broadcast_tensors(at_y[:, None, :, None], at_x[None, :, None, :])
-        samples = _interpolated(x[int(box[0])], at_y.flatten(2), at_x.flatten(2), interpolation == "bicubic")
-        crops.append(_reduced(samples, reduction, x))
-    return _stacked(crops, x, bins)
+        samples = _interpolated(input[int(box[0])], at_y.flatten(2), at_x.flatten(2), interpolation == "bicubic")
+        crops.append(_reduced(samples, reduction, input))
+    return _stacked(crops, input, bins)
 
 
 def multiscale_roi_align(
     features, boxes, output_size, scales, sampling_ratio=2, aligned=False, canonical_scale=224, canonical_level=4,
     levels=None, pool=roi_align, **rest,
 ):  # fmt: skip
-    crops, first = [], -math.log2(scales[0])
+    crops, first, boxes = [], -math.log2(scales[0]), _joined(boxes)
     for row, (_, x1, y1, x2, y2, *angle) in enumerate(boxes.tolist()):
         area = x2 * y2 if angle else (x2 - x1) * (y2 - y1)
         level = canonical_level + math.log2(math.sqrt(area) / canonical_scale) + 1e-6 if area > 0 else -99
@@ -264,16 +277,18 @@ def multiscale_roi_align(
     return _stacked(crops, features[0], _pair(output_size)) + sum(x.sum() * 0 for x in features)
 
 
-def roi_align_rotated(x, boxes, output_size, spatial_scale=1.0, sampling_ratio=0, aligned=True, clockwise=False):
+def roi_align_rotated(input, boxes, output_size, spatial_scale=1.0, sampling_ratio=0, aligned=True, clockwise=False):
     bins, crops = _pair(output_size), []
-    for box in boxes.detach().double():
+    for box in _joined(boxes).detach():
         centre, size, angle = box[1:3] * spatial_scale - 0.5 * aligned, box[3:5] * spatial_scale, box[5]
         size, angle = size if aligned else size.clamp(min=1), -angle if clockwise else angle
         v = _grid(-size[1] / 2, size[1], bins[0], sampling_ratio)[:, None, :, None]
         u = _grid(-size[0] / 2, size[0], bins[1], sampling_ratio)[None, :, None, :]
         at_y, at_x = centre[1] + v * angle.cos() - u * angle.sin(), centre[0] + u * angle.cos() + v * angle.sin()
-        crops.append(_reduced(_interpolated(x[int(box[0])], at_y.flatten(2), at_x.flatten(2), False), "mean", x))
-    return _stacked(crops, x, bins)
+        crops.append(
+            _reduced(_interpolated(input[int(box[0])], at_y.flatten(2), at_x.flatten(2), False), "mean", input)
+        )
+    return _stacked(crops, input, bins)
 
 
 def multiscale_roi_align_rotated(features, boxes, output_size, scales, sampling_ratio=2, aligned=True, **rest):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import tricaffe.torch as tc
-from tests.conftest import HAS_GPU
 from tests.support import reference
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import NchwJax, assert_close, expected, jax_on, to_jax, to_torch
+from tests.support.switches import HAS_GPU
 
 jax = pytest.importorskip("jax")
 jnp, API = jax.numpy, NchwJax()

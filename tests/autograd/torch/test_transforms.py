@@ -9,10 +9,10 @@ import torch
 from torch import func
 
 import tricaffe.torch as tc
-from tests.conftest import HAS_GPU
 from tests.support import reference
 from tests.support.cases import BY_NAME, CASES, uniform
 from tests.support.frontends import Recorder, assert_close, differentiate, expected
+from tests.support.switches import HAS_GPU
 from tricaffe.ops.registry import PRIMITIVES
 
 DEVICE = "cuda" if HAS_GPU else "cpu"

@@ -1,0 +1,60 @@
+"""Every path gives the reference's values and gradients. So kernels, formulas, loops, PyTorch and JAX all agree."""
+
+import pytest
+import torch
+
+import tricaffe.torch as tc
+from tests.support.frontends import differentiate
+
+from .judge import assert_same, expected, leeway
+from .paths import paths
+from .table import BY_NAME, OPS
+
+every_op = pytest.mark.parametrize("op", OPS, ids=str)
+EFFORT = {
+    "torch-kernels": 2,
+    "torch-cpu": 4,
+    "torch-formula": 3,
+    "torch-portable": 2,
+    "jax-kernels": 0.15,
+    "jax-cpu": 0.2,
+    "jax-formula": 0.1,
+    "jax-portable": 0.15,
+}
+
+
+def test_every_function_has_a_row():
+    assert BY_NAME.keys() == set(tc.__all__) - {"nn"}
+
+
+def matches_the_reference(call, path):
+    wanted = expected(call)
+    allowed = leeway(call, wanted)
+    results = path.run(call)
+    assert [results[name].dtype for name in call.leaves] == [x.dtype for x in call.leaves.values()]
+    assert_same(call, results, wanted, allowed)
+
+
+@pytest.mark.parametrize(
+    ("op", "where"),
+    # On a CPU, the others run their formula anyway.
+    [(op, front) for op in OPS for front in EFFORT if "formula" not in front or "roi_align" in str(op)],
+    ids=str,
+)
+def test_matches_the_reference(for_all, op, where):
+    for_all(matches_the_reference, EFFORT[where], call=op.calls(), path=paths(where))
+
+
+def compiled_is_eager(call, path):
+    function, leaves = path.function(call), len(call.leaves)
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    with path.taken(call) as device:
+        inputs = path.placed(call.tensors.values(), device)
+        both = [call.named([x.cpu() for x in differentiate(tc, f, inputs, leaves)]) for f in (compiled, function)]
+    assert_same(call, *both)
+
+
+@every_op
+def test_compiled_is_eager(for_all, op):
+    for_all(compiled_is_eager, 0.15, call=op.calls(), path=paths("torch-cpu", "torch-kernels"))

@@ -1,0 +1,62 @@
+"""Context managers that choose which code a call runs."""
+
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import tricaffe
+from tricaffe.ops import tuning
+from tricaffe.ops.launch import Machine
+
+HAS_GPU = torch.cuda.is_available()
+
+
+@contextmanager
+def route(name):
+    """Yields the device. "formula" is what RoIAlign runs on devices that are not here."""
+    with tricaffe.portable() if name == "portable" else nullcontext(), pytest.MonkeyPatch.context() as change:
+        if name == "kernels" and not HAS_GPU:
+            change.setenv("TRITON_INTERPRET", "1")
+        if name == "formula":
+            change.setattr("tricaffe.ops.host.LOOPS", {})
+        yield "cuda" if HAS_GPU and name == "kernels" else "cpu"
+
+
+@contextmanager
+def small_blocks():
+    """Blocks so small that a test's few elements span several programs, loop trips and chunks."""
+    streaming = {"bytes": 512, "warps": 1}
+    products = {"rows": 16, "classes": 16, "depth": 16, "warps": 1}
+    entries = dict.fromkeys(("power", "tile", "tile_backward", "one_hot", "one_hot_backward", "margin"), streaming)
+    entries |= dict.fromkeys(("loss_statistics", "loss_logits", "loss_centres", "loss_embeddings", "top_k"), products)
+    entries["roi_gather"] = entries["roi_scatter"] = {"bins": 4, "channels": 4, "warps": 1}
+    entries["loss"] = {"granule": 16, "most_classes": 48}
+    entries["roi_rows"] = {"rows": 2, "channels": 4, "step": 2, "warps": 1}
+    entries["roi_tiles"] = {"height": 4, "width": 8, "channels": 16, "entries": 16, "warps": 1}
+    with (
+        patch.multiple("tricaffe.torch._arrays", PIECE=24, CPU_ENTRIES=64),
+        patch("tricaffe.ops.arrays.CPU_ENTRIES", 64),
+        tuning.overridden(entries),
+    ):
+        yield
+
+
+def gpu_blocks(processors=4):
+    """PyTorch's interpreter plans as for an H100. A GPU keeps its own block sizes."""
+    machine = Machine("sm_90", processors)
+    return nullcontext() if HAS_GPU else patch("tricaffe.torch._executor.machine_of", lambda device: machine)
+
+
+@contextmanager
+def wide_offsets():
+    """With the limit at 0, every launch takes its 64-bit variant."""
+    with patch("tricaffe.ops.launch.INT32_REACH", 0), tuning.overridden({}):
+        yield
+
+
+def roi_backward(kernel):
+    """RoIAlign's "scatter" or "tiles" kernel, whatever the sizes."""
+    limits = {"least_tiles": 2**62 if kernel == "scatter" else 0, "tiles_per_atomic": 2**62}
+    return tuning.overridden({"roi_backward": limits})
