@@ -57,10 +57,10 @@ class Results:
     def status(self) -> str:
         total = sum(row["by"] in store.OURS for row in self.rows.values())
         if not self.current:
-            return f"**None of our {total} stored GPU figures is of the current kernels, whose speed is unmeasured.**"
+            return f"**None of our {total} GPU timings is of the current kernels: all are of an earlier revision.**"
         if len(self.current) < total:
-            return f"**Only {len(self.current)} of our {total} stored GPU figures are of the current kernels.**"
-        return f"All {total} of our stored GPU figures are of the current kernels."
+            return f"**Only {len(self.current)} of our {total} GPU timings are of the current kernels.**"
+        return f"All {total} of our GPU timings are of the current kernels."
 
     def summary(self) -> str:
         """The README's figures."""
@@ -74,8 +74,8 @@ class Results:
         loss = self.rows.get(("margin_cross_entropy 1024x360232 bf16", "both", "tricaffe"))
         if loss and (peer := self.beside(loss, "eager")) and store.clock(peer):
             sentences.append(
-                f"- The loss takes {_short(_ms(loss))} ms, where eager PyTorch takes {_short(_ms(peer))} ms "
-                f"(bf16, 1,024 × 360,232 logits; {self.verdict(loss)} kernels)."
+                f"- The ArcFace loss takes {_short(_ms(loss))} ms forward and backward, where eager PyTorch takes "
+                f"{_short(_ms(peer))} ms (bf16, 1,024 × 360,232 logits; {self.verdict(loss)} kernels)."
             )
         opening, *figures = (textwrap.fill(text, 120, subsequent_indent="  ") for text in sentences)
         return "\n".join([opening, "", *figures]) if figures else self.status()
@@ -90,9 +90,10 @@ class Results:
             return " to ".join(dict.fromkeys(ends))
 
         return textwrap.fill(
-            f"On a [CPU](docs/performance_cpu.md) ({self.head['hardware']}), with 1,024 boxes, forward and backward, "
-            f"RoIAlign is {gain('^roi_align P3[^ ]* 1024x')} times as fast as torchvision on one map, and "
-            f"{gain('^multiscale_roi_align FPN 1024x')} times on a pyramid.",
+            f"On a [CPU](docs/performance_cpu.md) ({self.head['hardware']}), RoIAlign is "
+            f"{gain('^roi_align P3[^ ]* 1024x')} times as fast as torchvision on one map, and "
+            f"{gain('^multiscale_roi_align FPN 1024x')} times on a feature pyramid "
+            "(1,024 boxes, forward and backward).",
             120,
         )
 
@@ -125,7 +126,7 @@ class Results:
             for x in rows
         ]
         if memory:
-            head += ["Our working MB", "Fastest peer's"]
+            head += ["Our working MB", "Fastest peer's working MB"]
             body = [[*line, _working(row), _working(self.best_peer(row))] for line, row in zip(body, rows, strict=True)]
         return self.judged(head, body, [[row] for row in rows])
 
@@ -222,7 +223,7 @@ def _step_table() -> str:
     rows = _report("memory-cpu")
     body = [[x["head"], f"{x['sample rate']:g}", f"{x['peak MB']:,}", f"{x['weights']:.1f}"] for x in rows]
     opening = f"{rows[0]['hardware']}; torch {rows[0]['torch']}; {_step_size(rows[0])}."
-    return _section(opening, table(["Head", "Sample rate", "Peak MB", "In units of the weight"], body))
+    return _section(opening, table(["Head", "Sample rate", "Peak MB", "Peak ÷ weight"], body))
 
 
 def _step_summary() -> str:
@@ -230,11 +231,12 @@ def _step_summary() -> str:
     rows = _report("memory-cpu")
     peak = {(x["head"], x["sample rate"]): f"{x['weights']:.1f}" for x in rows}
     return textwrap.fill(
-        "The ArcFace head's [whole training step](docs/performance_cpu.md#memory-of-a-training-step) (weight, "
-        f"gradient, momentum and scratch) peaks at {peak['tricaffe', 1]} times the weight's size, against "
-        f"{peak['Partial FC', 1]} for Partial FC with all classes. At a sample rate of {SAMPLE_RATE} it is "
-        f"{peak['tricaffe', SAMPLE_RATE]} against {peak['Partial FC', SAMPLE_RATE]}. These are CPU figures, for "
-        f"{_step_size(rows[0])}, with fused SGD. On a GPU our scratch is larger, up to 132 MiB.",
+        "A [training step](docs/performance_cpu.md#memory-of-a-training-step) of the ArcFace loss peaks at "
+        f"{peak['tricaffe', 1]} times the memory of its weight, counting the gradient and the optimiser's momentum. "
+        f"Our version of insightface's Partial FC peaks at {peak['Partial FC', 1]} times. When both sample "
+        f"{SAMPLE_RATE:.0%} of the classes, the figures are {peak['tricaffe', SAMPLE_RATE]} and "
+        f"{peak['Partial FC', SAMPLE_RATE]}. This was measured on a CPU, with fused SGD, for {_step_size(rows[0])}. "
+        "On a GPU our temporary buffer is larger, up to 132 MiB.",
         120,
         break_on_hyphens=False,
     )
