@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 import torch
-from hypothesis import assume
+from hypothesis import assume, settings
 from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
@@ -47,14 +47,21 @@ class Path(NamedTuple):
     wide_offsets: bool = False
     roi_backward: str = "scatter"
 
+    def admit(self, call):
+        """Rejects a call that this path cannot take. The interpreter gets larger calls in a longer run."""
+        op = BY_NAME[call.name]
+        if self.front.endswith("portable"):
+            assume(op.portable(call))
+        if self.front.endswith("kernels") and not switches.HAS_GPU:
+            assume(op.accesses(call, self.blocks == "small") <= 40 * settings.get_profile("tricaffe").max_examples)
+
     @contextlib.contextmanager
     def taken(self, call):
         """Yields the device."""
-        route = self.front.split("-")[1]
-        assume(route != "portable" or BY_NAME[call.name].portable(call))
+        self.admit(call)
         offsets = switches.wide_offsets if self.wide_offsets else contextlib.nullcontext
         with (
-            switches.route(route) as device,
+            switches.route(self.front.split("-")[1]) as device,
             BLOCKS[self.blocks](),
             offsets(),
             switches.roi_backward(self.roi_backward),

@@ -134,10 +134,20 @@ def multiscale_roi_align_rotated(draw, dtype):
 
 
 def faults(call):
-    name, maps = (
-        "rois" if "rois" in call.tensors else "boxes",
-        call.arguments.get("features") or [call.tensors["input"]],
-    )
+    name = "rois" if "rois" in call.tensors else "boxes"
+    maps = call.arguments.get("features") or [call.tensors["input"]]
     found = [(name, (0,), image) for image in (len(maps[0]), -1, 1e12)]
     found += [(name, (column,), x) for column in range(call.tensors[name].shape[1]) for x in (math.nan, math.inf)]
     return found + [("levels", (), level) for level in (len(maps), -1) * 3 if "levels" in call.tensors]
+
+
+def accesses(call, small_blocks):
+    """About how many loads and stores the kernels make, forward and backward."""
+    options, tensors = call.arguments, call.tensors.values()
+    _, channels, *sides = next(x for x in tensors if x.ndim == 4).shape
+    bins, ratio = options["output_size"], options.get("sampling_ratio", 1 + options.get("multi_interpolate", 0))
+    samples = ratio**2 if ratio > 0 else math.prod(math.ceil(side / n) for side, n in zip(sides, bins, strict=True))
+    programs = sum(len(x) for x in tensors if x.ndim == 2)
+    programs *= math.ceil(math.prod(bins) / 4) * math.ceil(channels / 4) if small_blocks else 1
+    taps = 16 if options.get("interpolation") == "bicubic" else 4
+    return programs * (6 + samples * taps) * (6 if options.get("box_grad") else 2)

@@ -27,6 +27,7 @@ class Op:
     portable: Callable = lambda call: True  # False where `portable()` does not promise the op's results
     size: Callable = _largest  # (call, an expected result) -> what an error is relative to
     roundings: int = 1  # how many roundings to a 16-bit type a result may have been through
+    accesses: Callable = lambda call, small_blocks: 0  # where some calls would take the interpreter too long
 
     def calls(self, dtypes=FLOATS):
         return among(*dtypes).flatmap(self.strategy)
@@ -51,7 +52,8 @@ def _static_shapes(call):
 
 
 def _pooling(strategy, maps):
-    return Op(strategy, ("boxes", "rois", "levels"), faults=pooling.faults, linear_in=maps, portable=_static_shapes)
+    shared = {"faults": pooling.faults, "portable": _static_shapes, "accesses": pooling.accesses}
+    return Op(strategy, ("boxes", "rois", "levels"), linear_in=maps, **shared)
 
 
 OPS = [

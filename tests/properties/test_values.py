@@ -12,7 +12,7 @@ from .table import BY_NAME, OPS
 
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
 EFFORT = {
-    "torch-kernels": 2,
+    "torch-kernels": 1.2,
     "torch-cpu": 4,
     "torch-formula": 3,
     "torch-portable": 2,
@@ -28,6 +28,7 @@ def test_every_function_has_a_row():
 
 
 def matches_the_reference(call, path):
+    path.admit(call)
     wanted = expected(call)
     allowed = leeway(call, wanted)
     results = path.run(call)
