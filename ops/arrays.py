@@ -47,13 +47,15 @@ class Arrays(Framework, Protocol):
         """Each row's `k` largest entries, largest first, and their columns. The lower column wins a tie."""
 
     def put(self, matrix: Tensor, columns: Tensor, values: Tensor) -> Tensor:
-        """Replace one entry in each row. This method and the next four may overwrite their first argument."""
+        """Replace one entry in each row. This method and the next five may overwrite their first argument."""
 
     def fill_rows(self, matrix: Tensor, chosen: Tensor, value: float) -> Tensor: ...
 
     def add_rows(self, table: Tensor, index: Tensor, rows: Tensor) -> Tensor: ...
 
     def scaled(self, matrix: Tensor, factor: Tensor) -> Tensor: ...
+
+    def nan_for_minus_inf(self, x: Tensor) -> Tensor: ...
 
     def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> Tensor:
         """exp(max(matrix − top, floor)), with a `top` for each row."""

@@ -108,6 +108,9 @@ class Formulas(Jax):
     def scaled(self, matrix: Tensor, factor: Tensor) -> jax.Array:
         return matrix * factor
 
+    def nan_for_minus_inf(self, x: Tensor) -> jax.Array:
+        return x + jnp.where(x == -jnp.inf, jnp.nan, 0)
+
     def exp_below(self, matrix: Tensor, top: Tensor, floor: float) -> jax.Array:
         return jnp.exp(jnp.maximum(matrix - top[:, None], floor))
 

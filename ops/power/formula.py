@@ -19,8 +19,11 @@ def _raised(xp: Arrays, x: Tensor, options: Options | BackwardOptions) -> Tensor
         # The exponent is about to be rounded, so a negative base's sign is settled here.
         sign = math.nan if power % 1 else -1.0 if power % 2 else 1.0
         base = abs(base) ** power * np.where(base < 0, sign, np.ones_like(base))
+    elif power % 1:
+        base = xp.nan_for_minus_inf(base)  # pow gives NaN for every other negative base
+        base **= power
     else:
-        base **= int(power) if power % 1 == 0 and abs(power) <= MOST_MULTIPLICATIONS else power
+        base **= int(power) if abs(power) <= MOST_MULTIPLICATIONS else power
     # The input is never chosen, but stays in the graph and gets its zero gradient.
     return np.where(np.zeros_like(x) != 0, x, base) if constant and xp.differentiated else base
 

@@ -32,6 +32,7 @@ def _by_logarithm(base: tl.tensor, power: tl.tensor, ROUGH: tl.constexpr) -> tl.
     else:
         value = libdevice.pow(base, tl.zeros_like(base) + power)
         value = tl.where(tiny, value * libdevice.pow(tl.full((), 2.0**-24, base.dtype), power), value)
+        value = tl.where((base < 0) & (tl.floor(power) != power), float("nan"), value)  # pow gives none for −inf
     return value
 
 

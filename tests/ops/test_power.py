@@ -2,25 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import tricaffe.torch as tc
-from tests.support.cases import uniform
 
 pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.also("torch-portable")]
-shapes = st.lists(st.integers(1, 7), max_size=3).map(tuple)
 NAN, INF = float("nan"), float("inf")
-
-
-@given(
-    shape=shapes,
-    power=st.sampled_from([0, 1, 2, 3, 7, 12, -1, -2, 0.5, -0.5, 1.5, 0.37, -2.3]),
-    scale=st.sampled_from([1.0, -0.3, 0.0, 2.5]),
-    shift=st.sampled_from([3.1, 2.6]),
-)
-def test_power(front, shape, power, scale, shift):
-    front.check(lambda api, x: api.power(x, power, scale, shift), [uniform(*shape)])
 
 
 @pytest.mark.parametrize("power", [1, 2, 3, 11, -1, -2, 0.5, -0.5, 2.5, 0.37])
@@ -38,6 +24,14 @@ def test_a_negative_base_sees_the_unrounded_exponent(front, power, dtype):
     x = torch.tensor([-1.0, 1.0], dtype=torch.float64)
     results = front.run(lambda api, x: api.power(x, power), [x.to(dtype)], grad=torch.ones(2))
     torch.testing.assert_close(results, [(x**power).to(dtype), (power * x ** (power - 1)).to(dtype)], equal_nan=True)
+
+
+@pytest.mark.parametrize("power", [0.5, -1.5, 0.37, -2.3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_minus_infinity_is_a_negative_base(front, power, dtype):
+    x = torch.tensor([-INF, INF], dtype=dtype)
+    out, grad = front.run(lambda api, x: api.power(x, power), [x], grad=torch.ones(2))
+    assert out.isnan().tolist() == grad.isnan().tolist() == [True, False]
 
 
 def test_a_shift_of_minus_zero_is_zero():

@@ -9,7 +9,8 @@ from torch.nn import functional
 def power(x, power=1.0, scale=1.0, shift=0.0):
     if power * scale == 0:
         return x.nan_to_num(0, 0, 0) * 0 + torch.tensor(float(shift), dtype=x.dtype) ** power
-    return (shift + scale * x) ** power
+    base = shift + scale * x
+    return base**power * torch.where((base < 0) & (power % 1 != 0), math.nan, 1.0)
 
 
 def tile(x, tiles, axis=1):
