@@ -71,7 +71,8 @@ def add_fingerprints(writer: store.Writer, case: Case, rows: list[store.Row]) ->
 def run(args: argparse.Namespace) -> int:
     name = args.suite or ("quick" if args.quick else "sweep" if args.device == "cuda" else "cpu")
     cases, head = selected(args, name), store.environment(args.device)
-    compiled, in_jax = not (args.quick or args.no_compile), "jax" in head["versions"] and not args.no_jax
+    compiled = not (args.quick or args.no_compile)
+    in_jax = not args.no_jax and ("jax-triton" if args.device == "cuda" else "jax") in head["versions"]
     writer = store.Writer(args.output or (Path("out/quick.jsonl") if args.quick else store.default_path(head)), head)
     if compiled and args.device == "cuda":
         with ProcessPoolExecutor(max((os.cpu_count() or 1) * 3 // 4, 1), multiprocessing.get_context("spawn")) as pool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -114,6 +115,8 @@ def to_torch(x):
 def jax_on(device, x64=True):
     """Sets the options for all threads: the CPU path runs in XLA's own."""
     jax = pytest.importorskip("jax")
+    if device == "cuda" and not find_spec("jax_triton"):
+        pytest.skip("JAX needs jax-triton on a GPU")
     before = jax.config.jax_enable_x64
     jax.config.update("jax_enable_x64", x64)
     try:
