@@ -1,5 +1,6 @@
 PYTHON ?= python3
 JOBS ?= 2
+MINUTES ?= 30
 OLDEST_TORCH := 2.11
 OLDEST_TORCHVISION := 0.26
 OLDEST_TRITON := 3.6
@@ -17,20 +18,28 @@ ON_OLDEST := (test_matches_the_reference and torch-kernels) or gpus_block_sizes 
 SANITIZED := (test_matches and torch-kernels and (float32 or bfloat16)) or both_backward or block_sizes
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
+OFFLINE_PYTEST := $(call first,build/gpu-check) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --dist loadgroup
+# Runs the property suite with one new seed after another, until a run fails or one ends after the time is up.
+fuzz = end=$$(($$(date +%s) + 60 * $(MINUTES))); while :; do \
+	export TRICAFFE_SEED=$$(date +%s); echo "TRICAFFE_SEED=$$TRICAFFE_SEED"; \
+	$(1) -q tests/properties $(ARGS) || exit 1; [ $$(date +%s) -lt $$end ] || break; done
 
-.PHONY: help demo test test-slow lint docs test-oldest test-newest bench gpu-check gpu-sanitize has-gpu offline-install
+.PHONY: help demo test test-slow fuzz lint docs test-oldest test-newest bench
+.PHONY: gpu-check gpu-fuzz gpu-sanitize has-gpu offline-install
 .NOTPARALLEL:
 
 help:
 	@echo "make demo         train a small model through the kernels"
 	@echo "make test         lint, then run the tests that need no other process"
 	@echo "make test-slow    the rest: offline compiles, inductor, several ranks, the wheel and the examples"
+	@echo "make fuzz         the property tests with fresh seeds, for MINUTES=$(MINUTES)"
 	@echo "make lint         ruff and mypy"
 	@echo "make docs         build the manual and the reference as a site in build/site"
 	@echo "make test-oldest  a short pass on PyTorch $(OLDEST_TORCH) and Triton $(OLDEST_TRITON)"
 	@echo "make test-newest  every op once, and the offline compile, on Triton $(NEWEST_TRITON), which JAX users get"
 	@echo "make bench        time every op beside its peers (options go in ARGS=...)"
 	@echo "make gpu-check    the GPU tests and the headline benchmark, offline, with PYTHON=$(PYTHON)"
+	@echo "make gpu-fuzz     make fuzz, offline too"
 	@echo "make gpu-sanitize every op under compute-sanitizer's memcheck and racecheck, offline too"
 
 demo: .venv/has-demo
@@ -42,6 +51,9 @@ test: lint
 # The stored GPU figures are compared with what their own Triton compiles today.
 test-slow: .venv/has-test $(OLDEST)/complete
 	$(PYTEST) -m slow $(ARGS)
+
+fuzz: .venv/has-test
+	@$(call fuzz,$(PYTEST))
 
 # mypy cannot follow the renamed folders of an editable install, so it reads links laid out as the wheel is.
 lint: .venv/has-test
@@ -80,10 +92,12 @@ offline-install:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu-check .
 
 gpu-check: has-gpu offline-install
-	$(call first,build/gpu-check) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --dist loadgroup \
-		$(patsubst %,tests/ops/test_%.py,gpu launch contract) tests/autograd/torch/nn/test_sharded.py \
+	$(OFFLINE_PYTEST) $(patsubst %,tests/ops/test_%.py,gpu launch contract) tests/autograd/torch/nn/test_sharded.py \
 		-k "test_gpu or test_launch or nccl or block_sizes or (test_matches and kernels)"
 	$(call first,build/gpu-check) $(PYTHON) -m bench --suite headline $(ARGS)
+
+gpu-fuzz: has-gpu offline-install
+	@$(call fuzz,$(OFFLINE_PYTEST))
 
 # Without PyTorch's caching allocator, each tensor is an allocation of its own, whose ends memcheck can see.
 gpu-sanitize: has-gpu offline-install

@@ -31,35 +31,7 @@ def test_matches_the_reference(request, front, case, dtype, guarded):
         case.call, case.inputs(dtype), case.leaves, 4 * TOLERANCE[dtype] if rounded_products else None
     )
     assert out.dtype == (torch.float32 if rounded_products else dtype)
-    if isinstance(front, Torch) or not HAS_GPU:  # on a GPU, XLA launches JAX's kernels
-        assert (len(guarded) >= 2) == ("kernels" in request.node.name)
-
-
-def _reversed_axes(x):
-    order = tuple(reversed(range(x.ndim)))
-    return x.permute(order).contiguous().permute(order)
-
-
-def _gapped(x):
-    """Every other element of a larger buffer that starts off alignment, with NaN between."""
-    room = torch.full([2 * n + 1 for n in x.shape], float("nan") if x.is_floating_point() else 10**6, device=x.device)
-    return room.to(x.dtype)[(slice(1, None, 2),) * x.ndim].copy_(x)
-
-
-def _channels_last(x):
-    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
-
-
-@every_case
-@pytest.mark.parametrize("layout", [_reversed_axes, _gapped, _channels_last])
-def test_any_strides(device, case, layout, small_blocks):
-    inputs = [layout(x) for x in case.inputs(torch.float32, device)]
-    before = [x.clone() for x in inputs]
-    grad = layout(torch.randn(case.call(tc, *inputs).shape, device=device))
-    results = differentiate(tc, case.call, inputs, case.leaves, grad)
-    for actual, wanted in zip(results, expected(case.call, before, case.leaves, grad), strict=True):
-        assert_close(actual, wanted)
-    assert all(map(torch.equal, inputs, before))
+    assert (len(guarded) >= 2) == ("kernels" in request.node.name)
 
 
 @every_case

@@ -5,8 +5,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support import reference
 from tests.support.cases import uniform
@@ -16,22 +14,6 @@ pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.al
 NAN, INF = float("nan"), float("inf")
 
 FALLBACKS = ["linear", "continuous", "easy", "clip", "none"]
-
-
-@given(
-    rows=st.sampled_from([1, 4, 70]),
-    classes=st.sampled_from([1, 3, 16, 150]),
-    fallback=st.sampled_from(FALLBACKS),
-    straight_through=st.booleans(),
-)
-def test_angular_margin(front, rows, classes, fallback, straight_through):
-    def call(api, cosine, margin, cos_margin, labels):
-        options = {"scale": 1.5, "fallback": fallback, "straight_through": straight_through}
-        return api.angular_margin(cosine, labels, margin, cos_margin=cos_margin, **options)
-
-    classes = min(classes, 3) if rows > 4 else classes
-    inputs = [uniform(rows, classes), uniform(rows, low=-2, high=3), uniform(rows), torch.randint(-1, classes, (rows,))]
-    front.check(call, inputs, leaves=3)
 
 
 @pytest.mark.parametrize("fallback", [*FALLBACKS, "caffe"])

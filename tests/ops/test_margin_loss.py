@@ -2,9 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from torch.nn import functional
 
 import tricaffe.torch as tc
 from bench import formulas
@@ -33,32 +30,6 @@ def _loss(api, embeddings, weight, labels):
 
 def _inputs(rows=6, classes=20, depth=16, dtype=torch.float32):
     return [uniform(rows, depth).to(dtype), uniform(classes, depth).to(dtype), torch.randint(classes, (rows,))]
-
-
-@settings(max_examples=max(settings().max_examples // 2, 1))
-@given(
-    rows=st.sampled_from([1, 3, 18]),
-    classes=st.sampled_from([1, 2, 17, 70]),
-    depth=st.sampled_from([2, 16, 21]),
-    options=st.fixed_dictionaries(
-        {
-            "fallback": st.sampled_from(["linear", "continuous", "easy", "clip", "none"]),
-            "straight_through": st.booleans(),
-            "sub_centers": st.sampled_from([1, 1, 3]),
-            "label_smoothing": st.sampled_from([0.0, 0.2]),
-            "reduction": st.sampled_from(["mean", "sum", "none"]),
-        }
-    ),
-)
-def test_matches_the_plain_formula(front, small_blocks, rows, classes, depth, options):
-    def call(api, embeddings, weight, margin, cos_margin, scale, labels):
-        return api.margin_cross_entropy(
-            embeddings, weight, labels, margin, cos_margin=cos_margin, scale=scale, **options
-        )
-
-    values = uniform(rows, low=-0.3, high=1.5), uniform(rows, high=0.3), torch.tensor(12.0).double()
-    inputs = [uniform(rows, depth), uniform(classes * options["sub_centers"], depth), *values]
-    front.check(call, [*inputs, torch.randint(-1, classes, (rows,))], leaves=5)
 
 
 @pytest.mark.parametrize("fallback", ["linear", "continuous", "easy", "clip", "none"])
@@ -198,14 +169,6 @@ def test_a_non_finite_upstream_gradient_spoils_one_embedding_alone(device, bad, 
     _, by_embeddings, by_weight = Torch(device).run(call, inputs, 2, torch.tensor([bad, 1, 2]))
     assert not by_embeddings[0].isfinite().any() and not by_weight.isfinite().all()
     assert_close(by_embeddings[1:], expected(call, inputs, 2, torch.tensor([0.0, 1, 2]))[1][1:], 4 * TOLERANCE[dtype])
-
-
-def test_no_margin_is_scaled_cross_entropy(device):
-    embeddings, weight, labels = (x.to(device) for x in _inputs(dtype=torch.float64))
-    logits = 30 * functional.normalize(embeddings) @ functional.normalize(weight).T
-    assert_close(
-        tc.margin_cross_entropy(embeddings, weight, labels, 0.0, scale=30), functional.cross_entropy(logits, labels)
-    )
 
 
 def test_the_formula_never_holds_the_logits():

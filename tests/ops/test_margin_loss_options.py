@@ -5,8 +5,6 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import tricaffe.torch as tc
 from tests.support import reference
@@ -133,19 +131,6 @@ def test_stats_at_the_edges(front, unchecked):
     _same(_stats(front, embeddings, weight, labels), torch.tensor([[0, 1, NAN], [1, 1, NAN], [8, 12, -1]]).double())
     _same(_stats(front, embeddings[:1], weight[8:9], labels[:1] * 0), torch.tensor([[1], [-INF], [-1]]).double())
     assert [x.shape for x in _stats(front, embeddings[:0], weight, labels[:0])] == [(0,)] * 3
-
-
-@settings(max_examples=max(settings().max_examples // 4, 1))
-@given(
-    rows=st.sampled_from([3, 18, 0]),
-    classes=st.sampled_from([70, 17, 1]),
-    depth=st.sampled_from([16, 21]),
-    k=st.sampled_from([5, 1, 17]),
-    subs=st.sampled_from([1, 3]),
-)
-def test_top_k(front, rows, classes, depth, k, subs):
-    inputs = uniform(rows, depth), uniform(classes * subs, depth), min(k, classes)
-    _same(_top(front, *inputs, sub_centers=subs), reference.cosine_top_k(*inputs, subs))
 
 
 @direct_and_copied

@@ -2,36 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from tests.support import reference
 from tests.support.cases import uniform
-from tests.support.frontends import TOLERANCE, Torch, assert_close
+from tests.support.frontends import Torch, assert_close
 from tricaffe.ops import tuning
-from tricaffe.ops.portable import SWITCH
 
 pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.also("torch-portable")]
-NAN, INF = float("nan"), float("inf")
-
-
-@given(
-    bins=st.sampled_from([1, 3, 8, 10, 33, 300]),
-    limits=st.sampled_from([(-1.0, 1.0), (0.0, 1.0), (0.1, 0.7), (-3e4, 17.0)]),
-    dtype=st.sampled_from(list(TOLERANCE)),
-    explicit=st.booleans(),
-)
-def test_one_hot_on_and_beside_every_edge(front, bins, limits, dtype, explicit):
-    low, high = limits
-    edges = [low + i * (high - low) / bins for i in range(bins + 1)]
-    on = torch.tensor(edges[:: max(bins // 6, 1)], dtype=torch.float64).to(dtype)
-    around = [torch.nextafter(on, torch.full_like(on, way)) for way in (-INF, INF)]
-    x = torch.cat([on, *around, torch.tensor([NAN, INF, -INF]).to(dtype)])
-    x = x[(x == 0) | ~(x.abs() < torch.finfo(dtype).tiny)]  # XLA flushes subnormal numbers to zero
-    x = x[x.isfinite()] if SWITCH.on else x  # there, nothing can carry a slope past a value that is not finite
-    options = (edges[:40],) if explicit else (bins, low, high)
-    out, _ = front.check(lambda api, x: api.bucket_one_hot(x, *options), [x])
-    assert out.sum() == len(x)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,6 @@
 import pytest
 import torch
 import torchvision
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.nn import functional
 
 import tricaffe.torch as tc
@@ -25,61 +23,13 @@ from tricaffe.ops import host
 from tricaffe.ops.launch import interpreting
 
 pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.also("torch-formula")]
-fewer = settings(max_examples=max(settings().max_examples * 2 // 5, 1))
 NAN, INF = float("nan"), float("inf")
 
-# Halves put samples exactly on pixels and on the map's edges; the rest lie anywhere, also outside and inverted.
-coordinates = st.integers(-8, 36).map(lambda n: n / 2) | st.integers(-700, 2400).map(lambda n: n / 101)
-box_lists = st.lists(st.tuples(st.integers(0, 1), *[coordinates] * 4), min_size=1, max_size=3)
-boxes = box_lists.map(lambda rows: torch.tensor(rows, dtype=torch.float64))
-maps = st.tuples(st.just(2), st.sampled_from([1, 3]), st.integers(1, 9), st.sampled_from([1, 6, 18]))
-bins = st.tuples(st.integers(1, 4), st.sampled_from([1, 2, 9]))
-interpolations = st.sampled_from(["bilinear", "bicubic"])
 POOLING = [case for case in CASES if case.rows in ((1,), (2,))]
-
-
-def _away_from_jumps(rois):
-    """The references round positions otherwise than we do, so keep samples off the discontinuities."""
-    return rois + torch.tensor([0, 0.0013, 0.0029, 0.0071, 0.0047], dtype=rois.dtype)
 
 
 def _torchvision(x, rois, *args):
     return differentiate(torchvision.ops, lambda api, *inputs: api.roi_align(*inputs, *args), [x, rois], 1)
-
-
-@pytest.mark.also("torch-portable")
-@given(maps, boxes, bins, st.sampled_from([1.0, 0.5, 0.3]), st.sampled_from([-1, 1, 2, 3]), st.booleans())
-def test_torchvision_parity(front, shape, rois, size, scale, ratio, aligned):
-    if aligned and ratio < 0:  # torchvision's sample count is negative for an inverted box, and it crashes
-        rois[:, 3:] = rois[:, 3:].maximum(rois[:, 1:3])
-    x, args = uniform(*shape), (size, scale, ratio, aligned)
-    results = front.run(lambda api, *inputs: api.roi_align(*inputs, *args), [x, rois])
-    for actual, wanted in zip(results, _torchvision(x, rois, *args), strict=True):
-        assert_close(actual, wanted)
-
-
-@fewer
-@given(maps, boxes, bins, st.sampled_from([0, 2]), st.booleans(), interpolations, st.sampled_from(["mean", "max"]))
-def test_options_and_box_gradients(front, shape, rois, size, ratio, aligned, interpolation, reduction):
-    options = {"interpolation": interpolation, "reduction": reduction, "pad_ratio": 0.15, "box_grad": True}
-    shape = (*shape[:2], max(shape[2], 2), max(shape[3], 2))
-    x, rois = uniform(*shape), _away_from_jumps(rois[:2])
-    front.check(lambda api, *inputs: api.roi_align(*inputs, size, 0.3, ratio, aligned, **options), [x, rois], 2)
-
-
-@fewer
-@given(maps, boxes, bins, st.sampled_from([2.0, 0.5]), st.sampled_from([0.0, 0.2]), interpolations, st.booleans())
-def test_caffe(front, shape, rois, size, scale, pad_ratio, interpolation, several):
-    args = size, scale, pad_ratio, interpolation, several
-    front.check(lambda api, *inputs: api.caffe_roi_align(*inputs, *args), [uniform(*shape), _away_from_jumps(rois)])
-
-
-@fewer
-@given(maps, boxes, bins, st.sampled_from([0, 2]), st.booleans(), st.booleans(), st.floats(-7, 7))
-def test_rotated(front, shape, rois, size, ratio, aligned, clockwise, angle):
-    rois = functional.pad(_away_from_jumps(rois), (0, 1), value=angle)
-    args = size, 0.5, ratio, aligned, clockwise
-    front.check(lambda api, *inputs: api.roi_align_rotated(*inputs, *args), [uniform(*shape), rois])
 
 
 @pytest.mark.parametrize("case", POOLING, ids=str)
@@ -89,20 +39,6 @@ def test_both_backward_kernels(kernels, backward_kernel, case, dtype, guarded):
     inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last) if dtype == torch.bfloat16 else inputs[0]
     Torch(kernels).check(case.call, inputs, case.data)
     assert f"roi_{backward_kernel}_kernel" in guarded
-
-
-@fewer
-@given(boxes, bins, st.sampled_from([0, 1, 3]), interpolations, st.sampled_from(["mean", "max", "caffe", "rotated"]))
-def test_tile_backward_finds_every_bin(kernels, small_blocks, rois, size, ratio, interpolation, kind):
-    def call(api, x, rois):
-        if kind == "caffe":
-            return api.caffe_roi_align(x, rois, size, 0.5, 0.1, interpolation)
-        if kind == "rotated":
-            return api.roi_align_rotated(x, functional.pad(rois, (0, 1), value=0.9), size, 0.5, ratio)
-        return api.roi_align(x, rois, size, 0.5, ratio, True, interpolation=interpolation, reduction=kind)
-
-    with deterministic(True):
-        Torch(kernels).check(call, [uniform(2, 2, 6, 10), _away_from_jumps(rois)])
 
 
 def test_tile_backward_with_many_boxes(kernels):
@@ -319,7 +255,7 @@ def test_a_list_of_boxes(front):
 
 
 @pytest.mark.parametrize("repeatable", [False, True])
-def test_jax_takes_nhwc_without_a_transpose(device, repeatable, guarded):
+def test_jax_takes_nhwc_without_a_transpose(request, device, repeatable, guarded):
     x = uniform(2, 8, 10, 19).float()
     with jax_on(device, x64=False) as jax:
         import tricaffe.jax as tj
@@ -334,8 +270,8 @@ def test_jax_takes_nhwc_without_a_transpose(device, repeatable, guarded):
         results = [to_torch(t).permute(0, 3, 1, 2) for t in jax.jit(both)(*inputs)]
     for actual, wanted in zip(results, _torchvision(x.double(), BOXES, (3, 2), 0.5, 2), strict=True):
         assert_close(actual, wanted)
-    if guarded:  # only the interpreter tells which kernels JAX runs
-        assert ("roi_tiles_kernel" in guarded) == repeatable
+    backward = {"roi_tiles_kernel" if repeatable else "roi_scatter_kernel"} if "kernels" in request.node.name else set()
+    assert {"roi_tiles_kernel", "roi_scatter_kernel"}.intersection(guarded) == backward
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)

@@ -2,24 +2,11 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.support.cases import uniform
 from tests.support.frontends import assert_close
 from tricaffe.ops import tuning
 
 pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.also("torch-portable")]
-
-
-@given(
-    shape=st.lists(st.sampled_from([1, 2, 5, 16]), min_size=1, max_size=3),
-    tiles=st.sampled_from([1, 2, 3, 5, 70]),
-    axis=st.integers(0, 5),
-)
-def test_tile(front, shape, tiles, axis):
-    shape = shape[-1:] if tiles > 5 else shape
-    front.check(lambda api, x: api.tile(x, tiles, axis % (2 * len(shape)) - len(shape)), [uniform(*shape)])
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64], ids=str)

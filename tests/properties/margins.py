@@ -95,8 +95,8 @@ def _gallery(draw, dtype):
     rows, classes, depth = draw(sizes(33, 129, 65, small=(2, 1, 3, 4, 5, 6)))
     subs, rows = draw(among(1, 1, 2, 3)), 0 if draw(one_in(16)) else rows
     depth = draw(among(depth, depth, 16, 32))  # the kernels read whole multiples of 16 in place, and copy the others
-    # Products of 16-bit operands would decide between close cosines by their rounding.
-    if exact := dtype.itemsize == 2 or draw(st.booleans()):
+    # Rounding would decide between close cosines of 16-bit operands, and how near to ±1 those of short vectors are.
+    if exact := dtype.itemsize == 2 or depth < 4 or draw(st.booleans()):
         both = draw(_lattice(rows + classes * subs, depth))
     else:
         both = draw(tensors((rows + classes * subs, depth), torch.float64, among(1.0, -1.0, 3.0)))
@@ -134,6 +134,11 @@ def cosine_top_k(draw, dtype):
     exact, embeddings, weight, subs = draw(_gallery(dtype))
     k = min(draw(among(1, 2, 3, 5, 17, 128)), len(weight) // subs)
     return Call("cosine_top_k", exact, embeddings=embeddings, weight=weight, k=k, sub_centers=subs)
+
+
+def accesses(call, small_blocks):
+    """About how many loads and stores the loss's kernels make, forward and backward."""
+    return 70 * len(call.tensors["embeddings"])
 
 
 def faults(call):

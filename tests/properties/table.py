@@ -87,6 +87,7 @@ OPS = [
         true_slope=lambda call: not call.arguments["straight_through"],
         size=_size_of_the_logits,
         roundings=4,
+        accesses=margins.accesses,
     ),
     Op(margins.cosine_top_k, ("embeddings",), differentiable=False),
     _pooling(pooling.caffe_roi_align, "input"),

@@ -110,7 +110,7 @@ def jvp_is_the_transpose_of_vjp(call, path):
 
     tangent, grad, *others = _transformed(both, call, path)
     backward = others[: len(call.leaves)], others[len(call.leaves) :]
-    assert tangent.dtype == call.dtype
+    assert tangent.dtype == call.dtype or not tangent.ndim  # PyTorch's own ops widen a 0-d tangent
     _assert_equal_products(([tangent], [grad]), backward, tolerance(call, call.dtype), "⟨J v, g⟩")
 
 
@@ -121,6 +121,9 @@ def test_jvp_against_vjp(for_all, op, path, effort):
 
 def second_derivatives_match_the_reference(call, path):
     """The Hessian times a vector, by each mix of forward and reverse mode."""
+
+    # A surrogate slope is no function's gradient, so its mixed derivatives depend on their order.
+    assume(BY_NAME[call.name].true_slope(call) or len(call.leaves) == 1)
 
     def energy(out, grad):
         return (grad * out * (1 + out)).sum()

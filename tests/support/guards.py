@@ -36,9 +36,9 @@ def poisoned():
 def in_bounds():
     """In the interpreter, fail on an access outside the launch's arrays, and on a write outside `Launch.writes`.
 
-    Yields the names of the kernels that ran, on a GPU too.
+    Yields the names of the kernels that were launched, or that JAX compiled in. It does so on a GPU too.
     """
-    ran, readable, writable, run = [], [], [], Launch.run
+    ran, readable, writable, run, bound = [], [], [], Launch.run, Launch.bound
 
     def span(x):
         reach = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
@@ -52,10 +52,13 @@ def in_bounds():
                 writable.extend([span(x)] if array.slot in {x.slot for x in launch.writes} else [])
             return x
 
-        ran.append(launch.kernel.__name__)
         readable.clear()
         writable.clear()
         run(launch, note)
+
+    def naming(launch, buffer):
+        ran.append(launch.kernel.__name__)
+        return bound(launch, buffer)
 
     def check(kind, addresses, mask, width):
         used, spans = addresses[mask], readable if kind == "load" else writable
@@ -65,5 +68,5 @@ def in_bounds():
         if not any(low <= first and last < high for low, high in spans):
             raise IndexError(f"{ran[-1]}: {kind} out of bounds")
 
-    with patch.object(Launch, "run", noting), interpreter.watching(check):
+    with patch.multiple(Launch, run=noting, bound=naming), interpreter.watching(check):
         yield ran
