@@ -32,6 +32,7 @@ nav:
       - performance_cpu.md
       - kernels.md
       - architecture.md
+      - testing.md
 
 validation:
   omitted_files: warn

@@ -79,7 +79,8 @@ def every_kernel(arch):
     launches = _small("roi_align", torch.float32, Machine(arch)) + _real(MAIN_CASES, arch)
     launches += _head(Machine(arch), 1024, torch.bfloat16, k=10)
     launches += [x for x in _head(Machine(arch), 1024, torch.bfloat16, curriculum=0.1) if _name(x) == "label_cosine"]
-    last = {_name(x): x for x in launches}
+    others = [x for name in BY_NAME for x in _small(name, torch.float32, Machine(arch))]
+    last = {_name(x): x for x in others + launches}
     sources = "".join(path.read_text() for path in Path(offline.__file__).parent.glob("*/*kernels.py"))
     assert set(last) == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
     _fitting([*last.values(), *(x for x in launches if _name(x) in PRODUCTS)], arch, arch not in SPILL_FREE)

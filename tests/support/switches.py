@@ -29,7 +29,7 @@ def small_blocks():
     """Blocks so small that a test's few elements span several programs, loop trips and chunks."""
     streaming = {"bytes": 512, "warps": 1}
     products = {"rows": 16, "classes": 16, "depth": 16, "warps": 1}
-    entries = dict.fromkeys(("power", "tile", "tile_backward", "one_hot", "one_hot_backward", "margin"), streaming)
+    entries = {name: streaming for name, fields in tuning.TABLE["default"].items() if fields.keys() == streaming.keys()}
     entries |= dict.fromkeys(("loss_statistics", "loss_logits", "loss_centres", "loss_embeddings", "top_k"), products)
     entries["roi_gather"] = entries["roi_scatter"] = {"bins": 4, "channels": 4, "warps": 1}
     entries["loss"] = {"granule": 16, "most_classes": 48}

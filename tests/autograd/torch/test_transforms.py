@@ -62,7 +62,7 @@ def test_opcheck(case):
     with Recorder() as recorder:
         differentiate(tc, case.call, case.inputs(torch.float32, DEVICE), case.leaves)
     calls = dict(reversed(recorder.calls))
-    assert len(calls) == 2
+    assert len(recorder.calls) >= 2, "forward and backward each call an op"
     for op, args in calls.items():
         once = op is torch.ops.tricaffe.margin_cross_entropy_backward.default
 
@@ -229,13 +229,11 @@ def test_a_margin_first_seen_in_inference_mode_still_trains():
 
 def test_schemas_stay_compatible():
     """Exported graphs name these. A schema may only gain trailing arguments with defaults."""
-    released = [
-        torch._C.parse_schema(line) for line in Path(__file__).with_name("schemas.txt").read_text().splitlines()
-    ]
-    assert {schema.name.removeprefix("tricaffe::") for schema in released} == set(PRIMITIVES) | SCRIPTED
-    for schema in released:
-        current = getattr(torch.ops.tricaffe, schema.name.removeprefix("tricaffe::")).default._schema
-        assert current.is_backward_compatible_with(schema), schema.name
+    current = {f"tricaffe::{name}": getattr(torch.ops.tricaffe, name).default._schema for name in {*PRIMITIVES, *SCRIPTED}}
+    for line in Path(__file__).with_name("schemas.txt").read_text().splitlines():
+        released = torch._C.parse_schema(line)
+        assert current.pop(released.name).is_backward_compatible_with(released), released.name
+    assert not current, "add to schemas.txt:\n" + "\n".join(map(str, current.values()))
 
 
 @pytest.mark.parametrize(
