@@ -11,11 +11,11 @@ OLDEST := .venv/triton-$(OLDEST_TRITON)
 OLD_TORCH := .venv/torch-$(OLDEST_TORCH)
 NEWEST := .venv/triton-$(NEWEST_TRITON)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
-ON_OLDEST := (test_matches_the_reference and torch-kernels) or gpus_block_sizes or both_backward or fused_and_separate \
-	or test_launch or test_private_names or test_layers or func_grad or nested_forward or opcheck or export_save \
+ON_OLDEST := (a_fixed_call and torch-kernels) or gpus_block_sizes or both_backward or fused_and_separate or opcheck \
+	or test_launch or test_private_names or test_layers or func_grad or (second_derivatives and cpu) or export_save \
 	or (every_kernel and (sm_75 or sm_90 or gfx942)) or (modes_compile and sm_90) or extreme_sizes \
-	or head_variants or (every_gradient and torch-kernels) or every_size
-SANITIZED := (test_matches and torch-kernels and (float32 or bfloat16)) or both_backward or block_sizes
+	or head_variants or every_gradient or every_size
+SANITIZED := (a_fixed_call and torch-kernels and (float32 or bfloat16)) or both_backward or block_sizes
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 OFFLINE_PYTEST := $(call first,build/gpu-check) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --dist loadgroup
@@ -78,7 +78,7 @@ test-oldest: .venv/has-test $(OLDEST)/complete $(OLD_TORCH)/complete
 
 test-newest: .venv/has-test $(NEWEST)/complete
 	$(call first,$(NEWEST)) $(PYTEST) tests/ops/test_contract.py tests/ops/test_offline.py \
-		-k "(test_matches and jax-kernels and float32) or (every_kernel and sm_90) or jax_lowering"
+		-k "(a_fixed_call and jax-kernels) or (every_kernel and sm_90) or jax_lowering"
 
 bench: .venv/has-bench
 	$(BIN)/python -m bench $(ARGS)
@@ -93,7 +93,7 @@ offline-install:
 
 gpu-check: has-gpu offline-install
 	$(OFFLINE_PYTEST) $(patsubst %,tests/ops/test_%.py,gpu launch contract) tests/autograd/torch/nn/test_sharded.py \
-		-k "test_gpu or test_launch or nccl or block_sizes or (test_matches and kernels)"
+		-k "test_gpu or test_launch or nccl or block_sizes or (a_fixed_call and kernels)"
 	$(call first,build/gpu-check) $(PYTHON) -m bench --suite headline $(ARGS)
 
 gpu-fuzz: has-gpu offline-install

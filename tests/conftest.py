@@ -1,5 +1,6 @@
 """With a GPU the kernels run on it; without one, in Triton's interpreter."""
 
+import gc
 import os
 from importlib import import_module
 from importlib.util import find_spec
@@ -35,6 +36,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("tricaffe")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the collector walks all of PyTorch and JAX again and again
 
 
 def pytest_runtest_setup(item):

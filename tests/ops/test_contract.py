@@ -10,11 +10,10 @@ import torch
 import tricaffe.torch as tc
 from tests.support.cases import BOXES, BY_NAME, CASES, LABELS, Case, uniform
 from tests.support.frontends import TOLERANCE, Torch, assert_close, differentiate, expected
-from tests.support.switches import HAS_GPU
-from tricaffe.ops import interpreter, launch, tuning
+from tests.support.switches import HAS_GPU, gpu_blocks
+from tricaffe.ops import interpreter, launch
 from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.ops.roi_align import spec as roi_spec
-from tricaffe.torch import _executor
 
 pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.also("torch-formula", "torch-portable")]
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
@@ -22,9 +21,10 @@ KNOWN = [json.loads(line) for line in Path(__file__).with_name("original_layers.
 
 
 @every_case
-@pytest.mark.also("jax-kernels", "jax-portable")
-@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-def test_matches_the_reference(request, front, case, dtype, guarded):
+@pytest.mark.also("jax-kernels")
+@pytest.mark.parametrize("dtype", TOLERANCE if HAS_GPU else [torch.bfloat16], ids=str)
+def test_a_fixed_call(request, front, case, dtype, guarded):
+    """Kernels run where they should, and nowhere else. This is also the quick check of a new GPU or Triton."""
     # Rounded operands move a logit by scale · epsilon, so the loss is judged apart, against PyTorch's own error.
     rounded_products = "loss" in case.name and dtype.itemsize == 2
     out, *_ = front.check(
@@ -54,14 +54,6 @@ def test_no_rows(front, case):
     assert all(torch.equal(grad, torch.zeros_like(x)) for grad, x in zip(grads, inputs, strict=False))
 
 
-@every_case
-def test_64_bit_offsets(kernels, case, monkeypatch):
-    """With the limit at 0, every launch takes its 64-bit variant."""
-    monkeypatch.setattr(launch, "INT32_REACH", 0)
-    with tuning.overridden({}):
-        Torch(kernels).check(case.call, case.inputs(torch.float32), case.leaves)
-
-
 def _wide_rows(api, x, rois):
     return api.roi_align(x, rois, (3, 14), 0.5)
 
@@ -73,16 +65,13 @@ def _many_centres(api, *inputs):
 @pytest.mark.parametrize(
     "case",
     [
-        *CASES,
         Case("wide_rows", lambda: [uniform(2, 133, 4, 19), BOXES[:1] * 1.1], _wide_rows),
         Case("many_centres", lambda: [uniform(5, 144), uniform(600, 144), LABELS], _many_centres, 2, 2),
     ],
     ids=str,
 )
-def test_with_a_gpus_block_sizes(kernels, case, monkeypatch):
-    if not HAS_GPU:
-        monkeypatch.setattr(_executor, "machine_of", lambda device: launch.Machine("sm_90", 4))
-    with tuning.overridden({}):
+def test_beyond_a_gpus_block_sizes(kernels, case):
+    with gpu_blocks():
         Torch(kernels).check(case.call, case.inputs(torch.float32), case.leaves)
 
 

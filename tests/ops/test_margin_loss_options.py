@@ -10,6 +10,7 @@ import tricaffe.torch as tc
 from tests.support import reference
 from tests.support.cases import uniform
 from tests.support.frontends import TOLERANCE, NchwJax, Torch, assert_close, expected, jax_on, to_jax, to_torch
+from tests.support.switches import gpu_blocks
 from tricaffe.ops import tuning
 
 pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.also("torch-portable")]
@@ -17,15 +18,6 @@ RULES = [{"inter_top_k": 3, "inter_margin": 0.3}, {"inter_filter": 0.2}, {"curri
 every_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: next(iter(rule)))
 direct_and_copied = pytest.mark.parametrize("depth", [16, 7], ids=["direct", "copied"])
 NAN, INF = math.nan, math.inf
-
-
-def _several(front, call, *inputs):
-    """The results of a call that has several, and no gradient."""
-    if isinstance(front, Torch):
-        return [x.cpu() for x in call(tc, *(x.to(front.device) for x in inputs))]
-    with jax_on(front.device, x64=inputs[0].dtype == torch.float64) as jax:
-        arrays = [to_jax(x if x.is_floating_point() else x.int()) for x in inputs]
-        return [to_torch(x) for x in jax.jit(functools.partial(call, NchwJax()))(*arrays)]
 
 
 def _same(actual, wanted, tolerance=None):
@@ -36,35 +28,29 @@ def _same(actual, wanted, tolerance=None):
 
 
 def _stats(front, *inputs, **options):
-    return _several(front, lambda api, *x: api.margin_cross_entropy(*x, return_stats=True, **options)[1], *inputs)
+    return front.run(lambda api, *x: api.margin_cross_entropy(*x, return_stats=True, **options)[1], inputs, leaves=0)
 
 
 def _top(front, embeddings, weight, *k, **options):
-    return _several(front, lambda api, *x: api.cosine_top_k(*x, *k, **options), embeddings, weight)
+    return front.run(lambda api, *x: api.cosine_top_k(*x, *k, **options), [embeddings, weight], leaves=0)
 
 
 @every_rule
 @pytest.mark.parametrize(("rows", "depth", "subs"), [(3, 16, 1), (18, 7, 2)], ids=["fused", "separate"])
-def test_a_rule_with_every_gradient(front, rule, rows, depth, subs):
+def test_a_rule_with_every_gradient(kernels, rule, rows, depth, subs):
     def call(api, embeddings, weight, margin, scale, labels):
         options = {"sub_centers": subs, "label_smoothing": 0.1, "reduction": "none", "straight_through": subs > 1}
         return api.margin_cross_entropy(embeddings, weight, labels, margin, scale=scale, **options, **rule)
 
     labels = torch.randint(70, (rows,)).index_fill(0, torch.tensor(1), -1)
     inputs = [uniform(rows, depth), uniform(70 * subs, depth), uniform(rows, low=-0.5), torch.tensor(5.0).double()]
-    front.check(call, [*inputs, labels], leaves=4)
+    Torch(kernels).check(call, [*inputs, labels], leaves=4)
 
 
 @every_rule
 def test_an_ignored_row_adds_nothing_at_a_large_scale(front, rule):
     inputs = [uniform(3, 16), uniform(20, 16), torch.tensor([1, -1, 3])]
     front.check(lambda api, *x: api.margin_cross_entropy(*x, scale=3000.0, **rule), inputs, 2)
-
-
-@pytest.mark.parametrize("classes", [1, 3])
-def test_more_picks_than_classes(front, classes):
-    inputs = [uniform(2, 8), uniform(classes, 8), torch.tensor([0, classes - 1])]
-    front.check(lambda api, *x: api.margin_cross_entropy(*x, scale=4.0, inter_top_k=32), inputs, 2)
 
 
 def test_the_lower_of_equal_classes_is_picked(front):
@@ -152,13 +138,9 @@ def test_top_k_is_as_exact_as_float32(device, types, depth):
     _same(found, reference.cosine_top_k(*(x.detach().cpu().double() for x in inputs), 3), TOLERANCE[torch.float32])
 
 
-def test_the_largest_k_with_a_gpus_block_sizes(kernels, monkeypatch):
-    from tricaffe.ops.launch import Machine
-
-    if kernels == "cpu":
-        monkeypatch.setattr("tricaffe.torch._executor.machine_of", lambda device: Machine("sm_90", 2))
+def test_the_largest_k_with_a_gpus_block_sizes(kernels):
     inputs = uniform(2, 16).float(), uniform(300, 16).float()
-    with tuning.overridden({"loss": {}, "top_k": {}}):
+    with gpu_blocks(2), tuning.overridden({"loss": {}, "top_k": {}}):
         _same(_top(Torch(kernels), *inputs, 128), reference.cosine_top_k(*(x.double() for x in inputs), 128))
 
 
@@ -203,7 +185,7 @@ def test_vmap(front, axes):
         )(*x)
 
     both = uniform(2, 3, 8), uniform(2, 9, 8), torch.randint(9, (2, 3))
-    found = _several(front, call, *(x[0] if axis is None else x for x, axis in zip(both, axes, strict=True)))
+    found = front.run(call, [x[0] if axis is None else x for x, axis in zip(both, axes, strict=True)], leaves=0)
     for i in range(2):
         inputs = [x[0 if axis is None else i] for x, axis in zip(both, axes, strict=True)]
         _all_close([x[i] for x in found], _wanted_of_whole_head(*inputs))

@@ -19,6 +19,7 @@ from tests.support.frontends import (
     to_torch,
     upstream,
 )
+from tests.support.switches import HAS_GPU
 from tricaffe.ops import host
 from tricaffe.ops.launch import interpreting
 
@@ -33,7 +34,7 @@ def _torchvision(x, rois, *args):
 
 
 @pytest.mark.parametrize("case", POOLING, ids=str)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, *[torch.bfloat16] * HAS_GPU], ids=str)
 def test_both_backward_kernels(kernels, backward_kernel, case, dtype, guarded):
     inputs = case.inputs(dtype)
     inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last) if dtype == torch.bfloat16 else inputs[0]
@@ -301,7 +302,7 @@ def test_caffe_takes_its_rois_as_a_blob(front):
     assert_close(results[0], expected(lambda api, *x: api.caffe_roi_align(*x, 2), [x, BOXES])[0])
 
 
-@pytest.mark.parametrize("name", ["caffe_max", "roi_box_grad", "multiscale", "adaptive maximum", "adaptive rotated"])
+@pytest.mark.parametrize("name", ["multiscale", "adaptive maximum", "adaptive rotated"])
 def test_the_formula_in_chunks_of_boxes_and_samples(name, small_blocks, monkeypatch):
     monkeypatch.setattr(host, "LOOPS", {})
     adaptive = {

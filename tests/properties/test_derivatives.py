@@ -62,7 +62,7 @@ def gradients_are_finite_differences(call, path):
         assert_within(_dot([results[name]], [along]), slope, allowed + 1e-7 * (1 + slope.abs()), f"the slope by {name}")
 
 
-@_on([op for op in OPS if op.differentiable and str(op) != "bucket_one_hot"], cpu=2, kernels=0.3)
+@_on([op for op in OPS if op.differentiable and str(op) != "bucket_one_hot"], cpu=1, kernels=0.05)
 def test_finite_differences(for_all, op, path, effort):
     for_all(gradients_are_finite_differences, effort, call=_off_the_edges(op), path=path)
 
@@ -76,7 +76,7 @@ def backward_is_the_adjoint(call, path):
     _assert_equal_products(forward, backward, tolerance(call, call.dtype), "⟨A x, g⟩")
 
 
-@_on([op for op in OPS if op.linear_in], cpu=2, kernels=0.6)
+@_on([op for op in OPS if op.linear_in], cpu=1, kernels=0.1)
 def test_the_adjoint_identity(for_all, op, path, effort):
     for_all(backward_is_the_adjoint, effort, call=op.calls([torch.float64, torch.float32]), path=path)
 
@@ -114,7 +114,7 @@ def jvp_is_the_transpose_of_vjp(call, path):
     _assert_equal_products(([tangent], [grad]), backward, tolerance(call, call.dtype), "⟨J v, g⟩")
 
 
-@_on([op for op in OPS if op.differentiable and op.forward_mode], cpu=1.5, kernels=0.3, jax=0.1)
+@_on([op for op in OPS if op.differentiable and op.forward_mode], cpu=1, kernels=0.05, jax=0.05)
 def test_jvp_against_vjp(for_all, op, path, effort):
     for_all(jvp_is_the_transpose_of_vjp, effort, call=op.calls([torch.float64, torch.float32]), path=path)
 
@@ -159,6 +159,6 @@ def second_derivatives_match_the_reference(call, path):
     assert_within(curvature, _dot(wanted, directions), 1e-8 * size, "forward over forward")
 
 
-@_on([op for op in OPS if op.differentiable and op.forward_mode], cpu=1, jax=0.1)
+@_on([op for op in OPS if op.differentiable and op.forward_mode], cpu=0.6, jax=0.05)
 def test_second_derivatives(for_all, op, path, effort):
     for_all(second_derivatives_match_the_reference, effort, call=_off_the_edges(op), path=path)

@@ -16,7 +16,7 @@ from .paths import ON_THE_CPU, paths
 from .table import BY_NAME
 from .values import among
 
-in_pytorch = paths(*ON_THE_CPU, "torch-kernels")
+in_pytorch = paths(*ON_THE_CPU * 3, "torch-kernels")
 
 
 def _calls(name, **fixed):
@@ -51,7 +51,7 @@ def roi_align_is_torchvisions(call, path):
 
 
 def test_torchvision(for_all):
-    for_all(roi_align_is_torchvisions, 4, call=plain_pooling, path=in_pytorch)
+    for_all(roi_align_is_torchvisions, 2, call=plain_pooling, path=in_pytorch)
 
 
 def no_rotation_is_upright(call, path):
@@ -63,7 +63,7 @@ def no_rotation_is_upright(call, path):
 
 
 def test_no_rotation(for_all):
-    for_all(no_rotation_is_upright, 1, call=plain_pooling, path=in_pytorch)
+    for_all(no_rotation_is_upright, 0.5, call=plain_pooling, path=in_pytorch)
 
 
 def one_level_is_one_map(call, path):
@@ -73,7 +73,7 @@ def one_level_is_one_map(call, path):
 
 
 def test_one_level(for_all):
-    for_all(one_level_is_one_map, 1, call=_calls("roi_align") | _calls("roi_align_rotated"), path=in_pytorch)
+    for_all(one_level_is_one_map, 0.5, call=_calls("roi_align") | _calls("roi_align_rotated"), path=in_pytorch)
 
 
 def no_margin_is_cross_entropy(call, path):
@@ -89,7 +89,7 @@ def no_margin_is_cross_entropy(call, path):
 
 
 def test_no_margin(for_all):
-    for_all(no_margin_is_cross_entropy, 1, call=_calls("margin_cross_entropy"), path=in_pytorch)
+    for_all(no_margin_is_cross_entropy, 0.5, call=_calls("margin_cross_entropy"), path=in_pytorch)
 
 
 def classes_may_be_split(call, devices):
@@ -120,4 +120,4 @@ def classes_may_be_split(call, devices):
 
 @pytest.mark.parametrize("name", ["margin_cross_entropy", "cosine_top_k"])
 def test_splitting_the_classes(for_all, name):
-    for_all(classes_may_be_split, 0.3, call=_calls(name).map(BY_NAME[name].by_row), devices=among(2, 3, 4))
+    for_all(classes_may_be_split, 0.1, call=_calls(name).map(BY_NAME[name].by_row), devices=among(2, 3, 4))

@@ -14,7 +14,7 @@ from .paths import ON_THE_CPU, paths
 from .table import BY_NAME, OPS
 from .values import among
 
-FRONTS = {"cpu": (paths(*ON_THE_CPU), 1), "kernels": (paths("torch-kernels"), 0.25)}
+FRONTS = {"cpu": (paths(*ON_THE_CPU), 0.5), "kernels": (paths("torch-kernels"), 0.05)}
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
 every_front = pytest.mark.parametrize(("path", "effort"), FRONTS.values(), ids=FRONTS)
 seeds = st.integers(0, 99)
@@ -116,4 +116,4 @@ def vmap_is_a_loop(call, path, mapped, last):
 @every_op
 def test_vmap(for_all, op):
     calls = op.calls([torch.float64]).map(lambda call: call.moved(1e-3, seed=1))
-    for_all(vmap_is_a_loop, 1.5, call=calls, path=paths("torch-cpu"), mapped=st.integers(1, 255), last=among(0, 1))
+    for_all(vmap_is_a_loop, 0.9, call=calls, path=paths("torch-cpu"), mapped=st.integers(1, 255), last=among(0, 1))

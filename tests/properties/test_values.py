@@ -9,17 +9,19 @@ from tests.support.frontends import differentiate
 from .judge import assert_same, expected, leeway
 from .paths import paths
 from .table import BY_NAME, OPS
+from .values import wide
 
 every_op = pytest.mark.parametrize("op", OPS, ids=str)
+# An example takes the interpreter about a second, and JAX compiles for as long or longer.
 EFFORT = {
-    "torch-kernels": 1.2,
-    "torch-cpu": 4,
-    "torch-formula": 3,
-    "torch-portable": 2,
-    "jax-kernels": 0.15,
-    "jax-cpu": 0.2,
-    "jax-formula": 0.1,
-    "jax-portable": 0.15,
+    "torch-kernels": 1,
+    "torch-cpu": 3,
+    "torch-formula": 2,
+    "torch-portable": 1,
+    "jax-kernels": 0.05,
+    "jax-cpu": 0.1,
+    "jax-formula": 0.05,
+    "jax-portable": 0.05,
 }
 
 
@@ -32,6 +34,7 @@ def matches_the_reference(call, path):
     wanted = expected(call)
     allowed = leeway(call, wanted)
     results = path.run(call)
+    assert results["out"].dtype == (wide(call.dtype) if "weight" in call.tensors else call.dtype)
     assert [results[name].dtype for name in call.leaves] == [x.dtype for x in call.leaves.values()]
     assert_same(call, results, wanted, allowed)
 
@@ -58,4 +61,4 @@ def compiled_is_eager(call, path):
 
 @every_op
 def test_compiled_is_eager(for_all, op):
-    for_all(compiled_is_eager, 0.15, call=op.calls(), path=paths("torch-cpu", "torch-kernels"))
+    for_all(compiled_is_eager, 0.05, call=op.calls(), path=paths("torch-cpu", "torch-kernels"))

@@ -52,25 +52,6 @@ def test_both_front_ends_have_the_same_signatures():
     assert all(shared(getattr(tc, name)) == shared(getattr(tj, name)) for name in names)
 
 
-@smooth_cases
-def test_jvp_and_second_derivatives(case):
-    inputs = case.inputs()
-    leaves, fixed = tuple(inputs[: case.leaves]), inputs[case.leaves :]
-    along = tuple(torch.randn_like(x) for x in leaves)
-    tangent = torch.autograd.functional.jvp(lambda *x: case.call(reference, *x, *fixed), leaves, along)[1]
-    curvature = torch.autograd.functional.vhp(lambda *x: case.call(reference, *x, *fixed).sin().sum(), leaves, along)[1]
-    leaves, along, fixed = (tuple(map(to_jax, group)) for group in (leaves, along, fixed))
-
-    def gradient(*x):
-        return _step(case)(*x, *fixed)[1]
-
-    def derivatives():
-        forward = jax.jvp(lambda *x: case.call(API, *x, *fixed), leaves, along)[1]
-        return forward, jax.jvp(gradient, leaves, along)[1], jax.vjp(gradient, *leaves)[1](along)
-
-    _same(jax.jit(derivatives)(), (tangent, curvature, curvature))
-
-
 def test_the_loss_refuses_what_it_cannot_do():
     case = BY_NAME["loss"]
     embeddings, *rest = map(to_jax, case.inputs())

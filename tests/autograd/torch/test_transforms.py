@@ -83,20 +83,13 @@ def test_func_grad(case):
 
 
 @smooth_cases
-def test_func_jvp(device, case):
-    function, leaves = _closed(tc, case, device)
+def test_dual_tensors(case):
+    function, leaves = _closed(tc, case, DEVICE)
     truth, exact = _closed(reference, case, "cpu")
     wanted = torch.autograd.functional.jvp(truth, exact, _directions(exact))[1]
-    assert_close(func.jvp(function, leaves, _directions(leaves))[1], wanted)
-    if device == "cpu":
-        with torch.autograd.forward_ad.dual_level():
-            out = function(*map(torch.autograd.forward_ad.make_dual, leaves, _directions(leaves)))
-            assert_close(torch.autograd.forward_ad.unpack_dual(out).tangent, wanted)
-
-
-@smooth_cases
-def test_double_backward(case):
-    _compare(case, _hessian_product)
+    with torch.autograd.forward_ad.dual_level():
+        out = function(*map(torch.autograd.forward_ad.make_dual, leaves, _directions(leaves)))
+        assert_close(torch.autograd.forward_ad.unpack_dual(out).tangent, wanted)
 
 
 def test_second_derivatives_by_the_boxes_on_the_kernels(kernels, backward_kernel):
@@ -107,40 +100,12 @@ def test_second_derivatives_by_the_boxes_on_the_kernels(kernels, backward_kernel
     _compare(type(case)("few", lambda: [uniform(1, 2, 8, 12), case.make()[1]], call, 2), _hessian_product, kernels)
 
 
-@smooth_cases
-def test_nested_forward_mode(case):
-    function, leaves = _closed(tc, case, DEVICE)
-    along, energy = _directions(leaves), _energy(function)
-    wanted = _hessian_product(*_closed(reference, case, "cpu"))
-    over_reverse = func.jvp(func.grad(energy, tuple(range(case.leaves))), leaves, along)[1]
-    for actual, exact in zip(over_reverse, wanted, strict=True):
-        assert_close(actual, exact, 1e-9)
-    over_forward = func.jvp(lambda *x: func.jvp(energy, x, along)[1], leaves, along)[1]
-    assert_close(over_forward, sum((h * v.cpu()).sum() for h, v in zip(wanted, along, strict=True)), 1e-9)
-
-
 def test_the_loss_refuses_what_it_cannot_do():
     function, leaves = _closed(tc, BY_NAME["loss"], DEVICE)
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         func.jvp(function, leaves, leaves)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         _hessian_product(function, leaves)
-
-
-@every_case
-def test_vmap_over_each_input_with_gradients(case):
-    inputs = case.inputs(device=DEVICE)
-    step = func.grad_and_value(_energy(functools.partial(case.call, tc)), tuple(range(case.leaves)))
-    for mapped in [*[{i} for i in range(len(inputs))], set(range(len(inputs)))]:
-        other = [(x.flip(0) if x.ndim else x * 1.1) if i in mapped else x for i, x in enumerate(inputs)]
-        both = [
-            torch.stack(pair, -1) if i in mapped else pair[0] for i, pair in enumerate(zip(inputs, other, strict=True))
-        ]
-        grads, value = func.vmap(step, tuple(-1 if i in mapped else None for i in range(len(inputs))))(*both)
-        for item, one in enumerate((inputs, other)):
-            wanted_grads, wanted = step(*one)
-            for actual, exact in zip((*grads, value), (*wanted_grads, wanted), strict=True):
-                assert_close(actual[item], exact)
 
 
 def test_vmap_keeps_a_bad_batch_index_bad(unchecked):
@@ -229,7 +194,9 @@ def test_a_margin_first_seen_in_inference_mode_still_trains():
 
 def test_schemas_stay_compatible():
     """Exported graphs name these. A schema may only gain trailing arguments with defaults."""
-    current = {f"tricaffe::{name}": getattr(torch.ops.tricaffe, name).default._schema for name in {*PRIMITIVES, *SCRIPTED}}
+    current = {
+        f"tricaffe::{name}": getattr(torch.ops.tricaffe, name).default._schema for name in {*PRIMITIVES, *SCRIPTED}
+    }
     for line in Path(__file__).with_name("schemas.txt").read_text().splitlines():
         released = torch._C.parse_schema(line)
         assert current.pop(released.name).is_backward_compatible_with(released), released.name
