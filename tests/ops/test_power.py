@@ -51,6 +51,14 @@ def test_constant_power_ignores_its_input(front, power, scale, value):
     assert (out.tolist(), grad.tolist()) == ([value] * 3, [0.0] * 3)
 
 
+def test_forward_mode_twice(device):
+    def slope(function):
+        return lambda x: torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+
+    x = torch.tensor([2.0], device=device)
+    assert slope(slope(lambda x: tc.power(x, 3, 1.0, 1.0)))(x).item() == 18
+
+
 def test_power_keeps_channels_last(device):
     x = torch.rand(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
     assert tc.power(x, 2).stride() == x.stride()

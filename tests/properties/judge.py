@@ -1,5 +1,7 @@
 """How close two results must be."""
 
+import itertools
+
 import torch
 from hypothesis import assume
 
@@ -26,21 +28,6 @@ def _size(call, wanted):
     return torch.as_tensor(BY_NAME[call.name].size(call, wanted.double()), dtype=torch.float64).nan_to_num(0, 0)
 
 
-def leeway(call, wanted):
-    """For each result, how far it moves when the inputs move by a few roundings. No code can be held to less.
-
-    An inexact call whose results jump lies on an edge, where either side is right, so it is rejected.
-    """
-    found = dict.fromkeys(wanted, 0.0)
-    step = 8 * torch.finfo(wide(call.dtype)).eps
-    for probe in () if call.exact else (expected(call.moved(step)), expected(call.moved(-step))):
-        for name, x in wanted.items():
-            gap, size = _gap(probe[name], x), _size(call, x)
-            assume(bool((gap <= STEEPEST * step * size).all()))
-            found[name] += 2 * (gap if size.ndim or not gap.numel() else gap.max())
-    return found
-
-
 def tolerance(call, dtype):
     """Of a result of this type, relative to its size."""
     roundings = BY_NAME[call.name].roundings
@@ -58,7 +45,22 @@ def assert_within(actual, wanted, allowed, name):
     )
 
 
-def assert_same(call, actual, wanted, leeway=None):
+def _leeway(call):
+    """For each result, how far it moves when the inputs move by a few roundings. No code can be held to less.
+
+    A call whose results jump lies on an edge, where either side is right, so it is rejected.
+    """
+    wanted, step = expected(call), 8 * torch.finfo(wide(call.dtype)).eps
+    found = dict.fromkeys(wanted, torch.tensor(0.0))
+    for seed, sign in itertools.product(range(4), (1, -1)):  # in one direction, two coordinates' moves may cancel
+        for name, x in expected(call.moved(sign * step, seed)).items():
+            gap, size = _gap(x, wanted[name]), _size(call, wanted[name])
+            assume(bool((gap <= STEEPEST * step * size).all()))
+            found[name] = found[name].maximum(4 * (gap if size.ndim or not gap.numel() else gap.max()))
+    return found
+
+
+def assert_close(call, actual, wanted, leeway=None):
     assert actual.keys() == wanted.keys()
     for name, x in actual.items():
         truth, allowed = wanted[name], 0
@@ -67,3 +69,13 @@ def assert_same(call, actual, wanted, leeway=None):
             allowed = tolerance(call, x.dtype) * _size(call, truth) + torch.finfo(x.dtype).tiny
             allowed = allowed + (leeway[name] if leeway else 0)
         assert_within(x, truth, allowed, name if name.startswith("out") else f"the gradient of {name}")
+
+
+def assert_same(call, actual, wanted):
+    """Within the tolerance, or else within what the rounding of an inexact call's inputs explains."""
+    try:
+        return assert_close(call, actual, wanted)
+    except AssertionError:
+        if call.exact:
+            raise
+    return assert_close(call, actual, wanted, _leeway(call))

@@ -47,7 +47,7 @@ class Path(NamedTuple):
     wide_offsets: bool = False
     roi_backward: str = "scatter"
 
-    def admit(self, call):
+    def _admit(self, call):
         """Rejects a call that this path cannot take. The interpreter gets larger calls in a longer run."""
         op = BY_NAME[call.name]
         if self.front.endswith("portable"):
@@ -58,7 +58,7 @@ class Path(NamedTuple):
     @contextlib.contextmanager
     def taken(self, call):
         """Yields the device."""
-        self.admit(call)
+        self._admit(call)
         offsets = switches.wide_offsets if self.wide_offsets else contextlib.nullcontext
         with (
             switches.route(self.front.split("-")[1]) as device,

@@ -11,7 +11,7 @@ from torch.nn import functional
 from tests.support.frontends import Jax, differentiate
 
 from .calls import Call
-from .judge import assert_same, expected, leeway
+from .judge import assert_same, expected
 from .paths import ON_THE_CPU, paths
 from .table import BY_NAME
 from .values import among
@@ -28,7 +28,7 @@ def _only(call, *names):
 
 
 def _assert_agree(call, path, others):
-    assert_same(call, path.run(call), call.named(others), leeway(call, expected(call)))
+    assert_same(call, path.run(call), call.named(others))
 
 
 def _by_library(call, function):
@@ -113,9 +113,7 @@ def classes_may_be_split(call, devices):
         )(*map(padded, call.tensors, arrays))
         return jax.tree.map(lambda x: x[:rows], results)
 
-    wanted = expected(call)
-    allowed = leeway(call, wanted)
-    assert_same(call, call.named(Jax("cpu").run(sharded, call.tensors.values(), len(call.leaves))), wanted, allowed)
+    assert_same(call, call.named(Jax("cpu").run(sharded, call.tensors.values(), len(call.leaves))), expected(call))
 
 
 @pytest.mark.parametrize("name", ["margin_cross_entropy", "cosine_top_k"])

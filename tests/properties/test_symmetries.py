@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 import tricaffe.torch as tc
 from tests.support.frontends import upstream
 
-from .judge import assert_same, expected, leeway
+from .judge import assert_same
 from .paths import ON_THE_CPU, paths
 from .table import BY_NAME, OPS
 from .values import among
@@ -51,9 +51,9 @@ def _by_parts(call, path, parts, like):
 
 
 def rows_may_be_permuted_and_split(call, path, seed, pieces):
-    allowed, whole = leeway(call, expected(call)), path.run(call)
+    whole = path.run(call)
     order = torch.randperm(len(whole["out"]), generator=torch.Generator().manual_seed(seed))
-    assert_same(call, _by_parts(call, path, order.tensor_split(pieces), whole), whole, allowed)
+    assert_same(call, _by_parts(call, path, order.tensor_split(pieces), whole), whole)
 
 
 @every_front
@@ -65,14 +65,14 @@ def test_permuting_and_splitting_the_rows(for_all, op, path, effort):
 def a_bad_row_spoils_only_itself(call, path, seed):
     faults, rows = BY_NAME[call.name].faults(call), torch.arange(len(call.tensors[_by_row(call)[0]]))
     (name, column, value), row = faults[seed % len(faults)], seed // len(faults) % len(rows)
-    allowed, spoiled = leeway(call, expected(call)), call.mapped(lambda _, x: x.clone())
+    spoiled = call.mapped(lambda _, x: x.clone())
     spoiled.tensors[name].detach()[(row, *column)] = value
     results = path.run(spoiled)
     assert results["out"][row].isnan().all()
     without = _by_parts(call, path, [rows[rows != row]], results)
     for key in results.keys() - call.leaves.keys():
         without[key][row] = results[key][row]
-    assert_same(call, results, without, allowed)
+    assert_same(call, results, without)
 
 
 @every_front
@@ -86,7 +86,6 @@ def vmap_is_a_loop(call, path, mapped, last):
     names = [name for i, name in enumerate(call.tensors) if mapped >> i & 1] or [*call.tensors][:1]
     moved = call.moved(0.1, seed=2).mapped(lambda name, x: x.flip(0) if name in _by_row(call) else x)
     items = [call, call.mapped(lambda name, x: moved.tensors[name].detach() if name in names else x)]
-    allowed = [leeway(item, expected(item)) for item in items]
 
     def step(*tensors):
         def function(*leaves):
@@ -110,7 +109,7 @@ def vmap_is_a_loop(call, path, mapped, last):
     with path.taken(call) as device:
         results = pytree.tree_leaves(func.vmap(step, tuple(axes))(*path.placed(both, device)))
     for i in range(2):
-        assert_same(call, call.named([x[i].cpu() for x in results]), wanted[i], allowed[i])
+        assert_same(items[i], call.named([x[i].cpu() for x in results]), wanted[i])
 
 
 @every_op

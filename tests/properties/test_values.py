@@ -6,7 +6,7 @@ import torch
 import tricaffe.torch as tc
 from tests.support.frontends import differentiate
 
-from .judge import assert_same, expected, leeway
+from .judge import assert_close, assert_same, expected
 from .paths import paths
 from .table import BY_NAME, OPS
 from .values import wide
@@ -30,13 +30,10 @@ def test_every_function_has_a_row():
 
 
 def matches_the_reference(call, path):
-    path.admit(call)
-    wanted = expected(call)
-    allowed = leeway(call, wanted)
     results = path.run(call)
     assert results["out"].dtype == (wide(call.dtype) if "weight" in call.tensors else call.dtype)
     assert [results[name].dtype for name in call.leaves] == [x.dtype for x in call.leaves.values()]
-    assert_same(call, results, wanted, allowed)
+    assert_same(call, results, expected(call))
 
 
 @pytest.mark.parametrize(
@@ -56,7 +53,7 @@ def compiled_is_eager(call, path):
     with path.taken(call) as device:
         inputs = path.placed(call.tensors.values(), device)
         both = [call.named([x.cpu() for x in differentiate(tc, f, inputs, leaves)]) for f in (compiled, function)]
-    assert_same(call, *both)
+    assert_close(call, *both)
 
 
 @every_op
