@@ -15,7 +15,7 @@ ON_OLDEST := (a_fixed_call and torch-kernels) or gpus_block_sizes or both_backwa
 	or test_launch or test_private_names or test_layers or func_grad or (second_derivatives and cpu) or export_save \
 	or (every_kernel and (sm_75 or sm_90 or gfx942)) or (modes_compile and sm_90) or extreme_sizes \
 	or head_variants or every_gradient or every_size
-SANITIZED := (a_fixed_call and torch-kernels and (float32 or bfloat16)) or both_backward or block_sizes
+SANITIZED := (torch-kernels and (test_values or (a_fixed_call and (float32 or bfloat16)))) or both_backward or block_sizes
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 OFFLINE_PYTEST := $(call first,build/gpu-check) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --dist loadgroup
@@ -92,8 +92,8 @@ offline-install:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu-check .
 
 gpu-check: has-gpu offline-install
-	$(OFFLINE_PYTEST) $(patsubst %,tests/ops/test_%.py,gpu launch contract) tests/autograd/torch/nn/test_sharded.py \
-		-k "test_gpu or test_launch or nccl or block_sizes or (a_fixed_call and kernels)"
+	$(OFFLINE_PYTEST) $(patsubst %,tests/ops/test_%.py,gpu launch contract power roi_align) tests/autograd/torch/nn/test_sharded.py \
+		-k "test_gpu or test_launch or nccl or block_sizes or (kernels and (a_fixed_call or test_power or takes_nhwc))"
 	$(call first,build/gpu-check) $(PYTHON) -m bench --suite headline $(ARGS)
 
 gpu-fuzz: has-gpu offline-install
@@ -103,7 +103,7 @@ gpu-fuzz: has-gpu offline-install
 gpu-sanitize: has-gpu offline-install
 	for tool in memcheck racecheck; do \
 		$(call first,build/gpu-check) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(PYTHON) -m pytest tests/ops/test_contract.py tests/ops/test_roi_align.py -k "$(SANITIZED)" || exit 1; \
+			$(PYTHON) -m pytest tests/ops tests/properties -k "$(SANITIZED)" || exit 1; \
 	done
 
 $(BIN)/pip:

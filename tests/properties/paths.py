@@ -71,7 +71,9 @@ class Path(NamedTuple):
             yield device
 
     def placed(self, tensors, device):
-        return [LAYOUTS[name](x.detach().to(device)) for x, name in zip(tensors, itertools.cycle(self.layouts))]
+        return [
+            LAYOUTS[name](x.detach().to(device, copy=True)) for x, name in zip(tensors, itertools.cycle(self.layouts))
+        ]
 
     def function(self, call):
         """(api, *tensors) -> the results."""
@@ -115,3 +117,8 @@ def paths(draw, *fronts):
         blocks = "gpu" if draw(one_in(3)) else path.blocks
         path = path._replace(blocks=blocks, wide_offsets=draw(one_in(4)), roi_backward=draw(among("scatter", "tiles")))
     return path
+
+
+def on_a_gpu_or(*fronts):
+    """For a test with few examples: with a GPU, all of them go to the kernels."""
+    return paths("torch-kernels") if switches.HAS_GPU else paths(*fronts)

@@ -149,7 +149,7 @@ def second_derivatives_match_the_reference(call, path):
 
     directions = tuple(map(call.direction, call.leaves))
     wanted = torch.autograd.functional.vhp(truth, tuple(call.leaves.values()), directions)[1]
-    assume(all(x.isfinite().all() for x in wanted))
+    assume(all(x.isfinite().all() for x in (truth(*call.leaves.values()), *wanted)))
     *vectors, curvature = _transformed(products, call, path)
     size = max([1, *[x.abs().max().item() for x in wanted if x.numel()]])
     modes = "reverse over reverse", "forward over reverse", "reverse over forward"

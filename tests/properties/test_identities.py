@@ -12,11 +12,11 @@ from tests.support.frontends import Jax, differentiate
 
 from .calls import Call
 from .judge import assert_same, expected
-from .paths import ON_THE_CPU, paths
+from .paths import ON_THE_CPU, on_a_gpu_or
 from .table import BY_NAME
 from .values import among
 
-in_pytorch = paths(*ON_THE_CPU * 3, "torch-kernels")
+in_pytorch = on_a_gpu_or(*ON_THE_CPU * 3, "torch-kernels")
 
 
 def _calls(name, **fixed):

@@ -10,7 +10,7 @@ import tricaffe.torch as tc
 from tests.support.frontends import upstream
 
 from .judge import assert_same
-from .paths import ON_THE_CPU, paths
+from .paths import ON_THE_CPU, on_a_gpu_or, paths
 from .table import BY_NAME, OPS
 from .values import among
 
@@ -115,4 +115,6 @@ def vmap_is_a_loop(call, path, mapped, last):
 @every_op
 def test_vmap(for_all, op):
     calls = op.calls([torch.float64]).map(lambda call: call.moved(1e-3, seed=1))
-    for_all(vmap_is_a_loop, 0.9, call=calls, path=paths("torch-cpu"), mapped=st.integers(1, 255), last=among(0, 1))
+    for_all(
+        vmap_is_a_loop, 0.9, call=calls, path=on_a_gpu_or("torch-cpu"), mapped=st.integers(1, 255), last=among(0, 1)
+    )

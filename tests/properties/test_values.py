@@ -7,7 +7,7 @@ import tricaffe.torch as tc
 from tests.support.frontends import differentiate
 
 from .judge import assert_close, assert_same, expected
-from .paths import paths
+from .paths import on_a_gpu_or, paths
 from .table import BY_NAME, OPS
 from .values import wide
 
@@ -58,4 +58,4 @@ def compiled_is_eager(call, path):
 
 @every_op
 def test_compiled_is_eager(for_all, op):
-    for_all(compiled_is_eager, 0.05, call=op.calls(), path=paths("torch-cpu", "torch-kernels"))
+    for_all(compiled_is_eager, 0.05, call=op.calls(), path=on_a_gpu_or("torch-cpu", "torch-kernels"))

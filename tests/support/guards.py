@@ -12,7 +12,7 @@ from tricaffe.ops.launch import Launch
 
 @contextmanager
 def poisoned():
-    """Every output and all scratch start as NaN, or as an absurd integer."""
+    """Every output and all scratch start as NaN, or as an absurd integer. JAX's buffers on a GPU are out of reach."""
 
     def spoiled(make):
         def empty(*arguments, **options):
