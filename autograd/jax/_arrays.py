@@ -68,7 +68,8 @@ class Formulas(Jax):
         self.tf32, self.entries = tf32, entries
 
     def unfused(self, product: Tensor) -> jax.Array:
-        return jnp.where(product == product, product, jnp.nan)
+        # XLA drops an added 0, so −0 turns into 0 here. Both branches pass the gradient, or a NaN's would be lost.
+        return jnp.where(abs(product) > 0, product, product - self.stopped(product))
 
     def constant(self, make: Callable[..., Sequence[float]], key: tuple, dtype: str, beside: Tensor) -> jax.Array:
         values, tiny = numpy.array(make(*key), dtype), numpy.finfo(dtype).tiny

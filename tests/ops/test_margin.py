@@ -55,6 +55,7 @@ def test_a_numpy_array_does_as_a_margin(front, margin):
     front.check(call, [uniform(3, 5), torch.tensor([0, 4, 2])])
 
 
+@pytest.mark.also("jax-portable")
 def test_the_margins_slope_at_values_that_are_not_finite(front):
     labels, grad = torch.zeros(2).long(), torch.tensor([[NAN], [1.0]])
     _, back = front.run(lambda api, *x: api.angular_margin(*x), [torch.tensor([[NAN], [0]]), labels], grad=grad)

@@ -26,6 +26,7 @@ def test_a_negative_base_sees_the_unrounded_exponent(front, power, dtype):
     torch.testing.assert_close(results, [(x**power).to(dtype), (power * x ** (power - 1)).to(dtype)], equal_nan=True)
 
 
+@pytest.mark.also("jax-portable")
 @pytest.mark.parametrize("power", [0.5, -1.5, 0.37, -2.3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_minus_infinity_is_a_negative_base(front, power, dtype):
@@ -34,8 +35,26 @@ def test_minus_infinity_is_a_negative_base(front, power, dtype):
     assert out.isnan().tolist() == grad.isnan().tolist() == [True, False]
 
 
-def test_a_shift_of_minus_zero_is_zero():
-    assert tc.power(torch.tensor([-0.0]), -1.0, 1.25, -0.0).item() == INF
+
+
+@pytest.mark.also("jax-portable")
+@pytest.mark.parametrize(("power", "shift"), [(-1, -0.0), (-9, 0.0), (-0.5, 0.0)])
+def test_a_zero_base_has_no_sign(front, power, shift):
+    (out,) = front.run(lambda api, x: api.power(x, power, -1.25, shift), [torch.tensor([0.0, -0.0])], leaves=0)
+    assert out.tolist() == [INF, INF]
+
+
+@pytest.mark.also("jax-portable")
+def test_the_product_is_rounded_before_the_shift(front):
+    """In a fused multiply-add, 1 − 0.1·10 is below zero."""
+    (out,) = front.run(lambda api, x: api.power(x, 0.5, -0.1, 1.0), [torch.full((64,), 10.0)], leaves=0)
+    assert not out.any()
+
+
+@pytest.mark.also("jax-portable")
+def test_a_nan_reaches_the_gradient(front):
+    _, grad = front.run(lambda api, x: api.power(x, 3, 2.0), [torch.tensor([NAN, 0.0, 1.0])], grad=torch.ones(3))
+    assert grad[0].isnan() and grad[1:].tolist() == [0, 24]
 
 
 @pytest.mark.parametrize("power", [11, 12, -11, 0.37])

@@ -84,7 +84,8 @@ OPS = [
         lambda call: call.replaced(reduction="none"),
         faults=margins.faults,
         forward_mode=False,
-        true_slope=lambda call: not call.arguments["straight_through"],
+        # With one dimension, every cosine is ±1, at the clamp.
+        true_slope=lambda call: not call.arguments["straight_through"] and call.tensors["weight"].shape[1] > 1,
         size=_size_of_the_logits,
         roundings=4,
         accesses=margins.accesses,
