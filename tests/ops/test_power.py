@@ -35,8 +35,6 @@ def test_minus_infinity_is_a_negative_base(front, power, dtype):
     assert out.isnan().tolist() == grad.isnan().tolist() == [True, False]
 
 
-
-
 @pytest.mark.also("jax-portable")
 @pytest.mark.parametrize(("power", "shift"), [(-1, -0.0), (-9, 0.0), (-0.5, 0.0)])
 def test_a_zero_base_has_no_sign(front, power, shift):
