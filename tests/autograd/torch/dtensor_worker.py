@@ -6,13 +6,13 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from cases import BOXES, BY_NAME, CASES, LABELS, Case, uniform
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 
 import tricaffe.torch as tc
+from tests.support.cases import BOXES, BY_NAME, CASES, LABELS, Case, uniform
 
 from .nn.sharded_worker import EXACT, plain_loss, relative_error, run_ranks
 
