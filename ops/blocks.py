@@ -15,6 +15,15 @@ TYPES = {
 
 
 @triton.jit
+def program_number(first_program: tl.tensor) -> tl.tensor:
+    """`tl.program_id(0)` within the whole of a launch that `Plan.split` may have cut into parts."""
+    program = tl.program_id(0)
+    if first_program is not None:
+        program += first_program
+    return program
+
+
+@triton.jit
 def widened(index: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
     """An index that is safe to multiply by a stride."""
     if WIDE:

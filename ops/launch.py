@@ -5,13 +5,15 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from .primitive import Array, accumulator
 
 INT32_REACH = 2**31 - 2**20
 """The largest offset left to 32-bit arithmetic, with room for the masked end of a block."""
+MOST_PROGRAMS = 2**31 - 1
+"""Kernels number their programs in int32."""
 
 
 def interpreting() -> bool:
@@ -31,6 +33,10 @@ class Machine(NamedTuple):
         if self.arch.startswith("gfx"):
             return "ieee"
         return "tf32" if tf32 else "tf32x3"
+
+    def most_programs(self, warps: int) -> int:
+        """In one launch. ROCm counts a grid's threads in 32 bits, and a warp there has up to 64."""
+        return 2**31 // (64 * warps) if self.arch.startswith("gfx") else MOST_PROGRAMS
 
 
 class Varying(int):
@@ -92,6 +98,21 @@ class Plan:
 
     def add(self, *launches: Launch) -> "Plan":
         self.launches += [launch for launch in launches if launch.programs]
+        return self
+
+    def split(self, machine: Machine) -> "Plan":
+        """Cut launches that are too large for the machine into parts, and give every launch its `first_program`."""
+        whole, self.launches = self.launches, []
+        for launch in whole:
+            if launch.programs > MOST_PROGRAMS:
+                raise ValueError(
+                    f"this call is too large for a GPU: it takes {launch.programs} programs, and the limit is "
+                    f"{MOST_PROGRAMS}. Split its rows over several calls"
+                )
+            most = machine.most_programs(launch.warps)
+            for first in range(0, launch.programs, most):
+                arguments = launch.arguments | {"first_program": Varying(first) if launch.programs > most else None}
+                self.add(replace(launch, programs=min(most, launch.programs - first), arguments=arguments))
         return self
 
 

@@ -169,7 +169,7 @@ class Primitive:
         return self.outputs(*args)
 
     @functools.lru_cache(MOST_PLANS)  # noqa: B019
-    def plan(self, *args: Hashable) -> Any:
+    def plan(self, machine: Hashable, *args: Hashable) -> Any:
         """(machine, options, outputs, *inputs) -> Plan. Triton is first imported here."""
         try:
             plans = import_module(f"{self.family}.plan")
@@ -177,7 +177,7 @@ class Primitive:
             raise RuntimeError(
                 f"tricaffe needs Triton to run its kernels ({error}); `with tricaffe.portable():` runs without it"
             ) from error
-        return getattr(plans, self.name)(*args)
+        return getattr(plans, self.name)(machine, *args).split(machine)
 
 
 def outline(xp: Framework, x: Tensor, skipped: int = 0) -> Array:

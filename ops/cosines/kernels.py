@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..blocks import product, revealed, widened
+from ..blocks import product, program_number, revealed, widened
 from .rows import Problem, inverse_norm
 
 
@@ -94,9 +94,10 @@ def loss_norms_kernel(
     SHAPE: tl.constexpr,
     CENTRES: tl.constexpr,
     DEPTH: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns CENTRES centres. It writes their inverse norms, their normalised copies, or both."""
-    local = tl.program_id(0) * CENTRES + tl.arange(0, CENTRES)
+    local = program_number(first_program) * CENTRES + tl.arange(0, CENTRES)
     squares = tl.zeros((CENTRES, DEPTH), SHAPE.real)
     for first in range(0, SHAPE.depth, DEPTH):
         w = load_weight(weight, local, first + tl.arange(0, DEPTH), problem, chunk, SHAPE)[0]

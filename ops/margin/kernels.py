@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..blocks import exact, load_block, offsets, root, store_block, widened
+from ..blocks import exact, load_block, offsets, program_number, root, store_block, widened
 
 PI = tl.constexpr(3.141592653589793)
 
@@ -90,12 +90,13 @@ def margin_kernel(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     WIDE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns BLOCK neighbours of the flat [N, classes] `out`, so any class count keeps 128-bit accesses.
 
     It scales its block of `cosine` (of `grad`, in backward), then mends the few entries that lie at a label.
     """
-    start = widened(tl.program_id(0), WIDE) * BLOCK
+    start = widened(program_number(first_program), WIDE) * BLOCK
     index = start + tl.arange(0, BLOCK)
     inside, whole = index < count, start + BLOCK <= count
     first_row, last_row = start // classes, (tl.minimum(start + BLOCK, count) - 1) // classes

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from ..blocks import product, revealed, widened
+from ..blocks import product, program_number, revealed, widened
 from ..cosines.kernels import Chunk, load_centres, load_rows, load_weight, norm_places, tile_cosines
 from ..cosines.rows import Problem, nearest
 from ..margin.kernels import read_parameter
@@ -56,6 +56,7 @@ def loss_statistics_kernel(
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
     DEPTH: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns ROWS rows and every `splits`-th tile of classes.
 
@@ -64,8 +65,8 @@ def loss_statistics_kernel(
     """
     rows, classes = revealed(problem.rows).to(tl.int32), revealed(chunk.classes).to(tl.int32)
     first, splits = revealed(chunk.first).to(tl.int32), revealed(splits).to(tl.int32)
-    split = tl.program_id(0) // tl.cdiv(rows, ROWS)
-    row = tl.program_id(0) % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
+    split = program_number(first_program) // tl.cdiv(rows, ROWS)
+    row = program_number(first_program) % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
     label = tl.load(targets + row, row < rows, other=-1) - first
     factor = read_parameter(scale, split, split >= 0, SHAPE.real) * tl.full((), LOG2_E, SHAPE.real)
     place, resumed = statistics + (row.to(tl.int64) * splits + split) * 3, (row < rows) & (first > 0)
@@ -157,6 +158,7 @@ def loss_logits_backward_kernel(
     CLASSES: tl.constexpr,
     DEPTH: tl.constexpr,
     PREFETCH: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program recomputes a tile of logits and writes their gradients to `logit_grads` [B, width].
 
@@ -166,9 +168,9 @@ def loss_logits_backward_kernel(
     the scale's gradient to `by_scale` [class tiles, B].
     """
     rows, classes = revealed(problem.rows).to(tl.int32), revealed(chunk.classes).to(tl.int32)
-    row_tile = tl.program_id(0) % tl.cdiv(rows, ROWS)
+    row_tile = program_number(first_program) % tl.cdiv(rows, ROWS)
     row = row_tile * ROWS + tl.arange(0, ROWS)
-    local = tl.program_id(0) // tl.cdiv(rows, ROWS) * CLASSES + tl.arange(0, CLASSES)
+    local = program_number(first_program) // tl.cdiv(rows, ROWS) * CLASSES + tl.arange(0, CLASSES)
     label = tl.load(targets + row, row < rows, other=-1) - revealed(chunk.first).to(tl.int32)
     log2_e, gain = tl.full((), LOG2_E, SHAPE.real), 1.0 if boost is None else tl.load(boost)
     log_sum = tl.load(softmax_terms + 3 * row + LOG_SUM, row < rows, other=1e30) * log2_e
@@ -177,7 +179,7 @@ def loss_logits_backward_kernel(
     cosines, winner = tile_cosines(units, centres, inverse_norms, row, local, 1.0, problem, chunk, False, DEPTH, SHAPE)
     values = cosines
     if rule_value is not None:
-        class_tile = tl.program_id(0) // tl.cdiv(rows, ROWS)
+        class_tile = program_number(first_program) // tl.cdiv(rows, ROWS)
         lowest = revealed(chunk.first).to(tl.int32) + class_tile * CLASSES
         values, slopes = ruled(cosines, rule_value, per_row, tl.minimum(row, rows - 1), lowest, SHAPE)
     grads = share[:, None] * tl.exp2(values * (factor * log2_e) - log_sum[:, None])
@@ -228,10 +230,11 @@ def loss_centres_backward_kernel(
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
     DEPTH: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns CLASSES centres and DEPTH columns of the weight's gradient: logit_gradsᵀ @ units."""
     ACROSS: tl.constexpr = (SHAPE.depth + DEPTH - 1) // DEPTH
-    rows, program = revealed(problem.rows).to(tl.int32), tl.program_id(0)
+    rows, program = revealed(problem.rows).to(tl.int32), program_number(first_program)
     local, first = program // ACROSS * CLASSES + tl.arange(0, CLASSES), program % ACROSS * DEPTH
     radial = tl.zeros((8, CLASSES), SHAPE.real)
     for start in range(0, revealed(row_tiles).to(tl.int32), 8):
@@ -264,10 +267,12 @@ def loss_embeddings_backward_kernel(
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
     DEPTH: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns a tile of `partial` [splits, B, depth], and adds logit_grads @ centres over its share of them."""
     ACROSS: tl.constexpr = (SHAPE.depth + DEPTH - 1) // DEPTH
-    rows, splits, program = revealed(problem.rows).to(tl.int32), revealed(splits).to(tl.int32), tl.program_id(0)
+    rows, splits = revealed(problem.rows).to(tl.int32), revealed(splits).to(tl.int32)
+    program = program_number(first_program)
     first, split = program % ACROSS * DEPTH, program // ACROSS // tl.cdiv(rows, ROWS)
     row = program // ACROSS % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
     column = (first + tl.arange(0, DEPTH))[None, :]

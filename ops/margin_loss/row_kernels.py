@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..blocks import exact, revealed, widened
+from ..blocks import exact, program_number, revealed, widened
 from ..cosines.rows import BLOCK, EPSILON, Problem, inverse_norm, nearest, reported, row_label, row_vector
 from ..margin.kernels import read_parameter, target
 
@@ -129,13 +129,14 @@ def loss_prepare_kernel(
     largest_grads: tl.tensor,
     problem: Problem,
     SHAPE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns a row. It writes the unit embedding (zero if the row does not count) and the label.
 
     Forward it writes `label_values`, and backward `softmax_terms`. For float16 operands, `largest_grads` [B] gets a
     bound on the gradients of the row's cosines.
     """
-    row = tl.program_id(0)
+    row = program_number(first_program)
     label, counts, _ = row_label(labels, row, problem, SHAPE)
     _, cosine, inverse, _ = _nearest_centre(embeddings, weight, row, label, problem, SHAPE)
     if SHAPE.stats:  # an ignored row has a rival too
@@ -168,7 +169,9 @@ def loss_prepare_kernel(
 
 
 @triton.jit
-def loss_boost_kernel(largest_grads: tl.tensor, boost: tl.tensor, problem: Problem, SHAPE: tl.constexpr) -> None:
+def loss_boost_kernel(
+    largest_grads: tl.tensor, boost: tl.tensor, problem: Problem, SHAPE: tl.constexpr, first_program: tl.tensor
+) -> None:
     """One program finds the factor that brings all rows' gradients into float16's range."""
     rows, largest = revealed(problem.rows).to(tl.int32), tl.zeros((BLOCK,), SHAPE.real)
     for first in range(0, rows, BLOCK):
@@ -194,13 +197,14 @@ def loss_finish_kernel(
     SHAPE: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns ROWS rows, and joins their `statistics` [B, splits, 3] with the label's logit.
 
     `rivals` are each split's nearest cosine and class, and `stats` the label's cosine, the rival's and the rival.
     """
     rows = revealed(problem.rows).to(tl.int32)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    row = program_number(first_program) * ROWS + tl.arange(0, ROWS)
     split = tl.arange(0, SPLITS)[None, :]
     mask = (row < rows)[:, None] & (split < revealed(splits))
     place = statistics + (row[:, None] * revealed(splits) + split) * 3
@@ -223,7 +227,7 @@ def loss_finish_kernel(
             counted += row_label(labels, first + tl.arange(0, BLOCK), problem, SHAPE)[1].to(tl.int32)
     share = tl.maximum(tl.sum(counted), 1).to(SHAPE.real)
     tl.store(losses + row, tl.where(counts, loss / share, tl.where(bad, float("nan"), 0.0)), row < rows)
-    tl.store(divisor, share, tl.program_id(0) == 0)
+    tl.store(divisor, share, program_number(first_program) == 0)
     if SHAPE.stats:
         own_out, cosine_out, rival_out = stats
         at = row[:, None] * revealed(splits) + split
@@ -243,9 +247,10 @@ def label_cosine_kernel(
     bounds: tl.tensor,
     problem: Problem,
     SHAPE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns a row. It writes the label's cosine and cos(θ + margin), or NaN without a label."""
-    row = tl.program_id(0)
+    row = program_number(first_program)
     label = row_label(labels, row, problem, SHAPE)[0]
     cosine = tl.where(label >= 0, _nearest_centre(embeddings, weight, row, label, problem, SHAPE)[1], float("nan"))
     angle = read_parameter(margin, widened(row, SHAPE.wide), row >= 0, SHAPE.real)
@@ -272,13 +277,14 @@ def loss_rows_backward_kernel(
     problem: Problem,
     splits: tl.tensor,
     SHAPE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns a row, and adds the label's term to the other classes' `partial` [splits, B, depth].
 
     It leaves the label's centre in `targets`, and that centre's gradient in `label_terms` [B, depth]. Under a rule,
     `by_scale` is (the other classes' parts of the scale's gradient [tiles, B], tiles).
     """
-    row = tl.program_id(0)
+    row = program_number(first_program)
     label, counts, _ = row_label(labels, row, problem, SHAPE)
     centre, cosine, inverse, centre_inverse = _nearest_centre(embeddings, weight, row, label, problem, SHAPE)
     value, by_cosine, by_margin, scale = _label_logit(cosine, row, values, SHAPE)
@@ -332,10 +338,15 @@ def loss_rows_backward_kernel(
 
 @triton.jit
 def loss_labels_backward_kernel(
-    targets: tl.tensor, label_terms: tl.tensor, weight_grad: tl.tensor, problem: Problem, SHAPE: tl.constexpr
+    targets: tl.tensor,
+    label_terms: tl.tensor,
+    weight_grad: tl.tensor,
+    problem: Problem,
+    SHAPE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """The first row with a given centre adds the terms of all such rows to its gradient, in row order: no atomics."""
-    row, rows = tl.program_id(0), revealed(problem.rows).to(tl.int32)
+    row, rows = program_number(first_program), revealed(problem.rows).to(tl.int32)
     centre = tl.load(targets + row)
     leader = _next_row(targets, centre, 0, rows)
     if (centre >= 0) & (leader == row):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..blocks import clamped, load_block, offsets, store_block, widened
+from ..blocks import clamped, load_block, offsets, program_number, store_block, widened
 
 
 @triton.jit
@@ -40,9 +40,10 @@ def one_hot_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """`out` is contiguous [count, BINS]: 1 and 0, or given a tangent, +tangent / BINS and its negative."""
-    start = widened(tl.program_id(0), WIDE) * ROWS
+    start = widened(program_number(first_program), WIDE) * ROWS
     row = start + tl.arange(0, ROWS)
     inside, whole = row < count, start + ROWS <= count
     bucket = _bucket(load_block(x + offsets(row, x_axes), inside, whole), least, span, EDGES, BINS, REAL)
@@ -73,9 +74,10 @@ def one_hot_backward_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     WIDE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """out[row] = (grad[row, bucket] − the other entries) / BINS. `grad_axes` counts in steps of ROW_UNIT."""
-    start = widened(tl.program_id(0), WIDE) * ROWS
+    start = widened(program_number(first_program), WIDE) * ROWS
     row = start + tl.arange(0, ROWS)
     inside, whole = row < count, start + ROWS <= count
     bucket = _bucket(load_block(x + offsets(row, x_axes), inside, whole), least, span, EDGES, BINS, REAL)

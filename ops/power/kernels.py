@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ..blocks import load_block, offsets, root, store_block, widened
+from ..blocks import load_block, offsets, program_number, root, store_block, widened
 
 
 @triton.jit
@@ -52,12 +52,13 @@ def power_kernel(
     REAL: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """out = grad · factor · (shift + scale·x)^power; a program owns BLOCK neighbours of the dense `out`.
 
     `grad` may be None. HALVES is twice the power where multiplying is exact enough, else None; at 0, x is not read.
     """
-    start = widened(tl.program_id(0), WIDE) * BLOCK
+    start = widened(program_number(first_program), WIDE) * BLOCK
     index = start + tl.arange(0, BLOCK)
     inside, whole = index < count, start + BLOCK <= count
     value = tl.full((BLOCK,), factor, REAL)

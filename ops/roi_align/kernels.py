@@ -6,7 +6,7 @@ Programs run through all boxes before they move on to the next channels, so the 
 import triton
 import triton.language as tl
 
-from ..blocks import lanes_last, revealed, widened
+from ..blocks import lanes_last, program_number, revealed, widened
 from .geometry import (
     Box,
     Level,
@@ -57,12 +57,13 @@ def _own_box(
     maps: tl.tuple,
     table: Table,
     pyramid: tl.tuple,
+    program: tl.tensor,
     PARTS: tl.constexpr,
     CHANNELS: tl.constexpr,
     MODE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, Box, Level, tl.tensor, tl.tensor, tl.tensor]:
     """This program's part, row and first channel; its box, level and map; whether the box is good, and live."""
-    program, count = tl.program_id(0), revealed(table.count).to(tl.int32)
+    count = revealed(table.count).to(tl.int32)
     row = widened(program // PARTS % count, MODE.wide)
     channel = widened(program // PARTS // count * CHANNELS, MODE.wide)
     number, good, live = level_number(boxes, levels, table, row, MODE)
@@ -107,11 +108,12 @@ def roi_gather_kernel(
     MODE: tl.constexpr,
     BINS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """Forward, in every mode: a program owns BINS bins and CHANNELS channels of a box, and visits each sample."""
     PARTS: tl.constexpr = (MODE.height * MODE.width + BINS - 1) // BINS
     part, row, channel, box, level, data, good, live = _own_box(
-        boxes, levels, maps, table, pyramid, PARTS, CHANNELS, MODE
+        boxes, levels, maps, table, pyramid, program_number(first_program), PARTS, CHANNELS, MODE
     )
     channel, flat = channel + tl.arange(0, CHANNELS), part * BINS + tl.arange(0, BINS)
     bin_y, bin_x = flat // MODE.width, flat % MODE.width
@@ -170,6 +172,7 @@ def roi_rows_kernel(
     ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
     STEP: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """Forward for an axis-aligned mean on NCHW maps: a program owns ROWS rows of bins and CHANNELS channels of a box.
 
@@ -180,8 +183,9 @@ def roi_rows_kernel(
     LANES: tl.constexpr = SAMPLES * MODE.taps  # per bin
     COLUMNS: tl.constexpr = 32 // LANES
     ACROSS: tl.constexpr = (MODE.width + COLUMNS - 1) // COLUMNS
+    PARTS: tl.constexpr = (MODE.height + ROWS - 1) // ROWS * ACROSS
     part, row, first, box, level, data, good, live = _own_box(
-        boxes, levels, maps, table, pyramid, (MODE.height + ROWS - 1) // ROWS * ACROSS, CHANNELS, MODE
+        boxes, levels, maps, table, pyramid, program_number(first_program), PARTS, CHANNELS, MODE
     )
     lane = tl.arange(0, 32)
     bin_y, left = part // ACROSS * ROWS + tl.arange(0, ROWS), part % ACROSS * COLUMNS
@@ -236,10 +240,13 @@ def roi_scatter_kernel(
     MODE: tl.constexpr,
     BINS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """Backward with atomics, into zeroed maps of the summing type: the gather kernel in reverse."""
     PARTS: tl.constexpr = (MODE.height * MODE.width + BINS - 1) // BINS
-    part, row, channel, box, level, data, _, live = _own_box(boxes, levels, maps, table, pyramid, PARTS, CHANNELS, MODE)
+    part, row, channel, box, level, data, _, live = _own_box(
+        boxes, levels, maps, table, pyramid, program_number(first_program), PARTS, CHANNELS, MODE
+    )
     channel, flat = channel + tl.arange(0, CHANNELS), part * BINS + tl.arange(0, BINS)
     bin_y, bin_x = flat // MODE.width, flat % MODE.width
     mask = (channel < channels)[:, None] & (flat < MODE.height * MODE.width)[None, :]

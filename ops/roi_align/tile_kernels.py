@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..blocks import clamped, product, revealed, widened
+from ..blocks import clamped, product, program_number, revealed, widened
 from .geometry import (
     Axis,
     Box,
@@ -63,6 +63,7 @@ def roi_masks_kernel(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     LINES: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """Fill `masks` [lines, K / 32] with a bit per box; a program owns one word of LINES lines.
 
@@ -71,7 +72,7 @@ def roi_masks_kernel(
     """
     count = revealed(table.count).to(tl.int32)
     words = tl.cdiv(count, WARP)
-    word, bit = tl.program_id(0) % words, tl.arange(0, WARP)
+    word, bit = program_number(first_program) % words, tl.arange(0, WARP)
     row = widened(tl.minimum(word * WARP + bit, count - 1), MODE.wide)
     number, good, live = level_number(boxes, levels, table, row, MODE)
     level = pick_level(pyramid, number, MODE)
@@ -87,7 +88,7 @@ def roi_masks_kernel(
     first_x, last_x = pixel_range(tl.where(live, left, 0.0), tl.where(live, right, 0.0), level.width, MODE)
     live = live & (first_y <= last_y) & (first_x <= last_x)
     rows, columns = _first_lines(pyramid, table, number, HEIGHT, WIDTH)
-    line = (tl.program_id(0) // words * LINES + tl.arange(0, LINES))[:, None]
+    line = (program_number(first_program) // words * LINES + tl.arange(0, LINES))[:, None]
     on = (line >= (rows + first_y // HEIGHT)[None, :]) & (line <= (rows + last_y // HEIGHT)[None, :])
     on |= (line >= (columns + first_x // WIDTH)[None, :]) & (line <= (columns + last_x // WIDTH)[None, :])
     bits = ((on | (line == box.image[None, :] % IMAGE_LINES)) & live[None, :]).to(tl.int32) << bit[None, :]
@@ -280,6 +281,7 @@ def roi_tiles_kernel(
     WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     ENTRIES: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns HEIGHT × WIDTH pixels and CHANNELS channels of one map's gradient.
 
@@ -287,9 +289,11 @@ def roi_tiles_kernel(
     that touch the tile are numbered end to end, so each matrix product is full of ENTRIES useful bins, from any boxes.
     """
     channel_blocks = tl.cdiv(channels, CHANNELS)
-    channel = widened(tl.program_id(0) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS), MODE.wide)
+    channel = widened(program_number(first_program) % channel_blocks * CHANNELS + tl.arange(0, CHANNELS), MODE.wide)
     images, count = revealed(table.images).to(tl.int32), revealed(table.count).to(tl.int32)
-    number, image, top, left = _own_tile(pyramid, images, tl.program_id(0) // channel_blocks, HEIGHT, WIDTH)
+    number, image, top, left = _own_tile(
+        pyramid, images, program_number(first_program) // channel_blocks, HEIGHT, WIDTH
+    )
     level = pick_level(pyramid, number, MODE)
     pixel_y, pixel_x = top + tl.arange(0, HEIGHT * WIDTH) // WIDTH, left + tl.arange(0, HEIGHT * WIDTH) % WIDTH
     first_row, first_column = _first_lines(pyramid, table, number, HEIGHT, WIDTH)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..blocks import exact, lanes_last, revealed, widened
+from ..blocks import exact, lanes_last, program_number, revealed, widened
 from ..roi_align.geometry import (
     Axis,
     Sample,
@@ -127,6 +127,7 @@ def roi3d_gather_kernel(
     BINS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHANNELS: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """Forward: a program owns BLOCK bins and CHANNELS channels of a box, and visits each sample.
 
@@ -134,7 +135,7 @@ def roi3d_gather_kernel(
     """
     TOTAL: tl.constexpr = BINS.depth * BINS.height * BINS.width
     PARTS: tl.constexpr = (TOTAL + BLOCK - 1) // BLOCK
-    program, count = tl.program_id(0), revealed(scene.count).to(tl.int32)
+    program, count = program_number(first_program), revealed(scene.count).to(tl.int32)
     row = widened(program // PARTS % count, MODE.wide)
     channel = widened(program // PARTS // count * CHANNELS + tl.arange(0, CHANNELS), MODE.wide)
     flat = program % PARTS * BLOCK + tl.arange(0, BLOCK)
@@ -188,14 +189,20 @@ def _store_reach(
 
 @triton.jit
 def roi3d_reach_kernel(
-    boxes: tl.tensor, reach: tl.tensor, scene: Scene, MODE: tl.constexpr, BINS: tl.constexpr, BOXES: tl.constexpr
+    boxes: tl.tensor,
+    reach: tl.tensor,
+    scene: Scene,
+    MODE: tl.constexpr,
+    BINS: tl.constexpr,
+    BOXES: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """Fill `reach` [7, K]: a box's image, then the first and last voxel that it may touch along each axis.
 
     A box without samples gets the image −1 and nothing else. A program owns BOXES boxes.
     """
     count = as_index(scene.count, MODE)
-    row = widened(tl.program_id(0), MODE.wide) * BOXES + tl.arange(0, BOXES)
+    row = widened(program_number(first_program), MODE.wide) * BOXES + tl.arange(0, BOXES)
     box = _read_box(boxes, scene, tl.minimum(row, count - 1), BINS, MODE)
     live = box.live & (row < count)
     tl.store(reach + row, tl.where(live, box.image, -1), mask=row < count)
@@ -248,6 +255,7 @@ def roi3d_tiles_kernel(
     BOXES: tl.constexpr,
     CHANNELS: tl.constexpr,
     ENTRIES: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """Backward: a program owns a TILE of voxels and CHANNELS channels of the volume's gradient, so it needs no atomics.
 
@@ -256,8 +264,8 @@ def roi3d_tiles_kernel(
     """
     count, depth, height, width = as_index(scene.count, MODE), _size(scene, 0), _size(scene, 1), _size(scene, 2)
     blocks, deep = tl.cdiv(channels, CHANNELS), tl.cdiv(depth, TILE.depth)
-    down, across, tile = tl.cdiv(height, TILE.height), tl.cdiv(width, TILE.width), tl.program_id(0) // blocks
-    channel = widened(tl.program_id(0) % blocks * CHANNELS + tl.arange(0, CHANNELS), MODE.wide)
+    down, across, program = tl.cdiv(height, TILE.height), tl.cdiv(width, TILE.width), program_number(first_program)
+    tile, channel = program // blocks, widened(program % blocks * CHANNELS + tl.arange(0, CHANNELS), MODE.wide)
     image, front = tile // across // down // deep, tile // across // down % deep * TILE.depth
     top, left = tile // across % down * TILE.height, tile % across * TILE.width
     flat = tl.arange(0, TILE.depth * TILE.height * TILE.width)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..blocks import load_block, offsets, store_block, widened
+from ..blocks import load_block, offsets, program_number, store_block, widened
 
 
 @triton.jit(do_not_specialize=["count", "copies"])
@@ -17,9 +17,10 @@ def tile_kernel(
     copy_stride: tl.tensor,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program reads BLOCK elements of `x` once and writes them `copies` times, `copy_stride` apart."""
-    start = widened(tl.program_id(0), WIDE) * BLOCK
+    start = widened(program_number(first_program), WIDE) * BLOCK
     index = start + tl.arange(0, BLOCK)
     inside, whole = index < count, start + BLOCK <= count
     values = load_block(x + offsets(index, x_axes), inside, whole).to(out.dtype.element_ty)
@@ -41,9 +42,10 @@ def tile_backward_kernel(
     TILES: tl.constexpr,
     BLOCK: tl.constexpr,
     WIDE: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns BLOCK neighbours of the contiguous `out` and adds up their copies, TILES at a time."""
-    start = widened(tl.program_id(0), WIDE) * BLOCK
+    start = widened(program_number(first_program), WIDE) * BLOCK
     index = start + tl.arange(0, BLOCK)
     inside, whole = index < count, start + BLOCK <= count
     first_copy = grad + offsets(index, grad_axes)

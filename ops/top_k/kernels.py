@@ -7,7 +7,7 @@ The classes are split among several programs. Each keeps its own K best for a ro
 import triton
 import triton.language as tl
 
-from ..blocks import revealed, widened
+from ..blocks import program_number, revealed, widened
 from ..cosines.kernels import Chunk, tile_cosines
 from ..cosines.rows import BLOCK, NO_CLASS, Problem, inverse_norm, nearest, reported, row_label, row_vector
 
@@ -22,9 +22,10 @@ def top_k_prepare_kernel(
     problem: Problem,
     SHAPE: tl.constexpr,
     RAW: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns a row. RAW keeps a 16-bit embedding unrounded, and leaves its 1/norm in `factors` for the end."""
-    row, squares = tl.program_id(0), tl.zeros((BLOCK,), SHAPE.real)
+    row, squares = program_number(first_program), tl.zeros((BLOCK,), SHAPE.real)
     for start in range(0, SHAPE.depth, BLOCK):
         e = row_vector(embeddings, row, start + tl.arange(0, BLOCK), problem.embedding_strides, SHAPE)
         squares += e * e
@@ -54,6 +55,7 @@ def top_k_search_kernel(
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
     DEPTH: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns ROWS rows and every `splits`-th tile of classes.
 
@@ -62,8 +64,8 @@ def top_k_search_kernel(
     """
     rows, classes = revealed(problem.rows).to(tl.int32), revealed(chunk.classes).to(tl.int32)
     first, splits = revealed(chunk.first).to(tl.int32), revealed(splits).to(tl.int32)
-    split = tl.program_id(0) // tl.cdiv(rows, ROWS)
-    row = tl.program_id(0) % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
+    split = program_number(first_program) // tl.cdiv(rows, ROWS)
+    row = program_number(first_program) % tl.cdiv(rows, ROWS) * ROWS + tl.arange(0, ROWS)
     label, slot = tl.load(targets + row, row < rows, other=-1) - first, tl.arange(0, SLOTS)[None, :]
     place, resumed = (row.to(tl.int64)[:, None] * splits + split) * SLOTS + slot, (row < rows)[:, None] & (first > 0)
     best = tl.load(kept[0] + place, resumed, other=0)
@@ -101,9 +103,10 @@ def top_k_merge_kernel(
     SLOTS: tl.constexpr,
     ENTRIES: tl.constexpr,
     EXACT: tl.constexpr,
+    first_program: tl.tensor,
 ) -> None:
     """A program owns a row of `cosines` and `classes` [B, K], and takes the nearest of all splits' K times."""
-    row, entry, count = tl.program_id(0).to(tl.int64), tl.arange(0, ENTRIES), revealed(splits) * SLOTS
+    row, entry, count = program_number(first_program).to(tl.int64), tl.arange(0, ENTRIES), revealed(splits) * SLOTS
     mask, factor = (entry < count) & (entry % SLOTS < K), tl.load(factors + row)
     best = tl.load(kept[0] + row * count + entry, mask, other=-float("inf"))
     owners = tl.load(kept[1] + row * count + entry, mask, other=-1)

@@ -1,12 +1,16 @@
 """The way from a PyTorch call to a launch: through the dispatcher and the cache of plans."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import tricaffe.torch as tc
+from bench.report import planned
 from bench.runner import deterministic
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import Recorder, Torch, differentiate
+from tests.support.switches import roi_backward
 from tricaffe.ops import primitive, tuning
 from tricaffe.ops.launch import Machine
 from tricaffe.ops.primitive import Primitive
@@ -16,11 +20,11 @@ pytestmark = pytest.mark.usefixtures("guarded")
 
 def _check_twice(device, case, inputs):
     Torch(device).check(case.call, inputs, case.leaves)
-    planned = Primitive.plan.cache_info().misses
+    made = Primitive.plan.cache_info().misses
     Torch(device).check(
         case.call, [x.flip(-1) * 0.5 if i < case.data else x for i, x in enumerate(inputs)], case.leaves
     )
-    assert Primitive.plan.cache_info().misses == planned
+    assert Primitive.plan.cache_info().misses == made
 
 
 @pytest.mark.parametrize("name", ["angular_margin", "loss"])
@@ -99,3 +103,41 @@ def test_an_unknown_tuning_name_raises(entries):
 def test_a_plan_cannot_ask_for_an_unknown_variant():
     with pytest.raises(ValueError, match="roi_rows/loping"):
         tuning.settings(Machine(), "roi_rows", "loping")
+
+
+@pytest.mark.parametrize(
+    "name", ["power", "tile", "one_hot", "cosin_add_m", "roi_align", "multiscale", "volume", "loss"]
+)
+def test_a_launch_in_parts(kernels, small_blocks, monkeypatch, name, guarded):
+    """Each op has more rows here than one program takes."""
+    case = BY_NAME[name]
+    copies = 4 if name == "loss" else 1 if case.rows != (0,) and name != "cosin_add_m" else 20
+    inputs = [torch.cat([x] * copies) if i in case.rows else x for i, x in enumerate(case.inputs(torch.float32))]
+    with roi_backward("tiles" if name == "multiscale" else "scatter"):
+        whole = Torch(kernels).run(case.call, inputs, case.leaves)
+    launches = len(guarded)
+    monkeypatch.setattr(Machine, "most_programs", lambda *_: 1)
+    with roi_backward("tiles" if name == "multiscale" else "scatter"):
+        torch.testing.assert_close(Torch(kernels).run(case.call, inputs, case.leaves), whole)
+    assert len(guarded) > 2 * launches
+
+
+def test_no_kernel_reads_its_program_number_but_through_the_split():
+    files = [path.name for path in Path(primitive.__file__).parent.rglob("*.py") if "program_id" in path.read_text()]
+    assert files == ["blocks.py"]
+
+
+@pytest.mark.parametrize(("arch", "parts"), [("gfx942", 2), ("gfx1100", 4), ("sm_90", 1)])
+def test_a_grid_stays_within_rocms_count_of_threads(arch, parts):
+    x = torch.ones(8, 1, 512, 512, 512, device="meta", requires_grad=True)
+    out = tc.roi_align_3d(x, torch.ones(3, 7, device="meta"), 7)
+    _, *tiles = planned(lambda: out.backward(out), Machine(arch))
+    assert len(tiles) == parts
+    assert sum(launch.programs for launch in tiles) == x.numel() // 64
+    assert arch == "sm_90" or all(launch.programs * launch.warps * 64 < 2**32 for launch in tiles)
+
+
+def test_more_programs_than_can_be_numbered():
+    x, boxes = torch.ones(1, 2**20, 1, 1, device="meta"), torch.ones(2**22, 5, device="meta")
+    with pytest.raises(ValueError, match="too large for a GPU"):
+        planned(lambda: tc.roi_align(x, boxes, 1), Machine())
