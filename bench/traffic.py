@@ -51,7 +51,7 @@ def counted(case: Case) -> list[dict[str, object]]:
             for start, size in spans:
                 spans[start, size] += SECTOR * int(((addresses >= start) & (addresses < start + size)).sum())
             enough = done >= MOST_PROGRAMS or counts["accesses"] >= MOST_ACCESSES or counts["lanes"] >= MOST_LANES
-            if enough and name != "roi_masks":  # the masks decide what the next kernel reads, so all are made
+            if enough and name not in ("roi_masks", "roi_order"):  # these decide what the next kernel reads
                 break
         totals[name].update({key: round(count * launch.programs / done) for key, count in counts.items()})
         totals[name]["distinct"] += sum(min(count * launch.programs // done, x[1]) for x, count in spans.items())

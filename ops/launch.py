@@ -34,9 +34,13 @@ class Machine(NamedTuple):
             return "ieee"
         return "tf32" if tf32 else "tf32x3"
 
+    @property
+    def warp_lanes(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
+
     def most_programs(self, warps: int) -> int:
-        """In one launch. ROCm counts a grid's threads in 32 bits, and a warp there has up to 64."""
-        return 2**31 // (64 * warps) if self.arch.startswith("gfx") else MOST_PROGRAMS
+        """In one launch. ROCm counts a grid's threads in 32 bits."""
+        return 2**31 // (warps * self.warp_lanes) if self.arch.startswith("gfx") else MOST_PROGRAMS
 
 
 class Varying(int):

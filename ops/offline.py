@@ -10,7 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime.jit import MockTensor, create_function_from_signature
 
-from .launch import Launch, cdiv
+from .launch import Launch, Machine, cdiv
 
 
 class Report(NamedTuple):
@@ -27,7 +27,7 @@ class Report(NamedTuple):
 def _target(arch: str) -> GPUTarget:
     if arch.startswith("sm_"):
         return GPUTarget("cuda", int(arch[3:]), 32)
-    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    return GPUTarget("hip", arch, Machine(arch).warp_lanes)
 
 
 def compile_launch(launch: Launch, arch: str) -> CompiledKernel:
@@ -51,13 +51,18 @@ def spilled_bytes(compiled: CompiledKernel) -> int:
     return max(_resource(compiled, "STACK") - cdiv(arrays, 8) * 8, 0)
 
 
-def report(compiled: CompiledKernel) -> Report:
+def machine_code(compiled: CompiledKernel) -> str:
     if "amdgcn" in compiled.asm:
-        code = compiled.asm["amdgcn"]
+        return compiled.asm["amdgcn"]
+    return _read_cubin(compiled, triton.knobs.nvidia.nvdisasm.path, "-c")
+
+
+def report(compiled: CompiledKernel) -> Report:
+    code = machine_code(compiled)
+    if "amdgcn" in compiled.asm:
         registers = _number(r"\.vgpr_count: +(\d+)", code)
         loads, stores = _widest_amd(code, "load"), _widest_amd(code, "store")
     else:
-        code = _read_cubin(compiled, triton.knobs.nvidia.nvdisasm.path, "-c")
         registers = _resource(compiled, "REG")
         loads, stores = _widest_nvidia(code, "LDG|LDGSTS"), _widest_nvidia(code, "STG|REDG")
     tensor_cores = bool(re.search(r"\b(HG?MMA|UTCHMMA|v_mfma_\w+|v_wmma_\w+)\b", code))

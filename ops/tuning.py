@@ -19,7 +19,7 @@ _OPERANDS = ("small", "large", "rounding", "float32", "float64")
 VARIANTS = {
     "power": (*_ITEM_SIZES, "general"),
     **dict.fromkeys(("one_hot", "one_hot_backward", "margin"), _ITEM_SIZES),
-    **dict.fromkeys(("roi_gather", "roi_scatter", "roi_tiles", "roi3d_gather", "roi3d_tiles"), _LAYOUTS),
+    **dict.fromkeys(("roi_boxes", "roi_gather", "roi_scatter", "roi_tiles", "roi3d_gather", "roi3d_tiles"), _LAYOUTS),
     "roi_rows": (*_LAYOUTS, "looping"),
     **dict.fromkeys(("loss", "loss_statistics", "loss_logits", "loss_embeddings", "top_k"), _OPERANDS),
     "loss_centres": (*_OPERANDS, "copied"),
@@ -56,7 +56,8 @@ def overridden(entries: Entries) -> Iterator[None]:
     """Try other entries, for the tuner and the tests."""
     global _overrides
     _check(entries)
-    before, _overrides = _overrides, _overrides | entries
+    before = _overrides
+    _overrides = before | {key: before.get(key, {}) | fields for key, fields in entries.items()}
     Primitive.plan.cache_clear()
     try:
         yield

@@ -53,7 +53,11 @@ def errors(runner: Runner, case: Case, dtype: str) -> list[float]:
     """Forward and backward. The formula gets the inputs as they were rounded."""
     arrays = [x.astype(dtype) if x.dtype == "float64" else x for x in case.arrays()]
     want = runner.reference(case, [x if x.dtype.kind == "i" else x.astype("float64") for x in arrays])
-    with tuning.overridden({"roi_backward": {"least_tiles": 0 if case.tiles else 2**62, "tiles_per_atomic": 2**62}}):
+    kernels = {
+        "roi_backward": {"least_tiles": 0 if case.tiles else 2**62, "tiles_per_atomic": 2**62},
+        "roi_order": {"least_boxes": 0 if case.ordered else 2**62, "least_channels": 0},
+    }
+    with tuning.overridden(kernels):
         got = runner.run(case, arrays)
     return [float(np.max([*map(_error, *part)])) for part in zip(got, want, strict=True)]
 

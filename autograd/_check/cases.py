@@ -19,6 +19,7 @@ class Case(NamedTuple):
     options: dict[str, Any]
     layout: str = ""  # of a RoI op's maps and result, which are written here as NCHW
     tiles: bool = False  # which of the two RoI backward kernels runs
+    ordered: bool = False  # whether its few boxes are put in order, as many would be
 
     def arrays(self) -> list[np.ndarray]:
         return [x for entry in self.inputs for x in (entry if isinstance(entry, list) else [entry])]
@@ -90,9 +91,11 @@ CASES = [
     Case(LOSS, "curriculum, stats", LOSS, _apart(6, 40, 32), {"scale": 8.0, "curriculum": 0.3, "return_stats": True}),
     Case("cosine_top_k", "", "cosine_top_k", _apart(6, 40, 32)[:2], {"k": 3}),
     Case(ROI, "adaptive", ROI, [MAP, BOXES], POOL, "NCHW", tiles=True),
+    Case(ROI, "2 x 2 samples", ROI, [MAP, BOXES], POOL | {"sampling_ratio": 2}, "NCHW", tiles=True),
     Case(ROI, "box gradient", ROI, [MAP, BOXES], POOL | {"sampling_ratio": 2, "box_grad": True}, "NHWC"),
     Case("caffe_roi_align", "maximum", ROI, [MAP, BOXES], POOL | {"multi_interpolate": True}, "NCHW"),
     Case("multiscale_roi_align", "", ROI, [[MAP, COARSE_MAP], BOXES], PYRAMID, "NHWC", tiles=True),
+    Case("multiscale_roi_align", "in order", ROI, [[MAP, COARSE_MAP], BOXES], PYRAMID, "NCHW", ordered=True),
     Case("roi_align_rotated", "", ROI, [MAP, ROTATED], POOL | {"sampling_ratio": 2}, "NHWC", tiles=True),
     Case("multiscale_roi_align_rotated", "", ROI, [[MAP, COARSE_MAP], ROTATED], PYRAMID, "NCHW"),
     Case("roi_align_3d", "", "roi_align_3d", [VOLUME, CUBOIDS], POOL | {"output_size": (2, 3, 4)}, "NCDHW"),

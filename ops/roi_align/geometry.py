@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..blocks import clamped, divide, exact, revealed
+from ..blocks import clamped, divide, exact, lanes_last, revealed
 from . import sampling
 from .spec import Geometry
 
@@ -169,7 +169,7 @@ def pixel_offsets(level: Level, row: tl.tensor, column: tl.tensor, MODE: tl.cons
 @triton.jit
 def _column(boxes: tl.tensor, table: Table, row: tl.tensor, column: int, MODE: tl.constexpr) -> tl.tensor:
     place = row * as_index(table.row_stride, MODE) + column * as_index(table.column_stride, MODE)
-    return tl.load(boxes + place).to(MODE.real)
+    return tl.load(lanes_last(boxes, place, len(row.shape) == 2)).to(MODE.real)
 
 
 @triton.jit
@@ -180,7 +180,7 @@ def level_number(
     number = tl.zeros_like(row).to(tl.int32)
     good, live = number == 0, number == 0
     if levels is not None:
-        given = tl.load(levels + row * as_index(table.level_stride, MODE)).to(tl.int64)
+        given = tl.load(lanes_last(levels, row * as_index(table.level_stride, MODE), len(row.shape) == 2)).to(tl.int64)
         good = (given >= 0) & (given < len(table.least_areas))
         number = tl.where(good, given, 0).to(tl.int32)
     elif len(table.least_areas) > 1:
@@ -267,6 +267,25 @@ def read_box(boxes: tl.tensor, table: Table, row: tl.tensor, level: Level, MODE:
     good = good & finite(y.start) & finite(y.step) & finite(x.start) & finite(x.step)
     image = tl.where(good, index, 0.0).to(tl.int32)
     return Box(good, good & (y.visits > 0) & (x.visits > 0), image, y, x, centre_y, centre_x, cos, sin)
+
+
+@triton.jit
+def placed_box(
+    boxes: tl.tensor, levels: tl.tensor, table: Table, pyramid: tl.tuple, row: tl.tensor, MODE: tl.constexpr
+) -> tuple[tl.tensor, Box, Level, tl.tensor, tl.tensor]:
+    """The number of a row's level, its box there and that level; whether the row is good, and live."""
+    number, good, live = level_number(boxes, levels, table, row, MODE)
+    level = pick_level(pyramid, number, MODE)
+    box = read_box(boxes, table, row, level, MODE)
+    return number, box, level, good & box.good, good & live & box.live
+
+
+@triton.jit
+def or_nan(values: tl.tensor, good: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
+    """A bad box's result is NaN, and its derivatives by the coordinates are zero."""
+    if MODE.by_x1 + MODE.by_y1 + MODE.by_x2 + MODE.by_y2 == 0:
+        values = tl.where(good, values, float("nan"))
+    return values
 
 
 @triton.jit

@@ -12,12 +12,11 @@ from .geometry import (
     Level,
     Strides,
     Table,
-    level_number,
-    pick_level,
+    or_nan,
     pick_map,
     pixel_offsets,
+    placed_box,
     plane_offsets,
-    read_box,
     sample,
     sample_x,
     sample_y,
@@ -66,17 +65,8 @@ def _own_box(
     count = revealed(table.count).to(tl.int32)
     row = widened(program // PARTS % count, MODE.wide)
     channel = widened(program // PARTS // count * CHANNELS, MODE.wide)
-    number, good, live = level_number(boxes, levels, table, row, MODE)
-    level = pick_level(pyramid, number, MODE)
-    box = read_box(boxes, table, row, level, MODE)
-    return program % PARTS, row, channel, box, level, pick_map(maps, number), good & box.good, good & live & box.live
-
-
-@triton.jit
-def _or_nan(values: tl.tensor, good: tl.tensor, MODE: tl.constexpr) -> tl.tensor:
-    if MODE.by_x1 + MODE.by_y1 + MODE.by_x2 + MODE.by_y2 == 0:
-        values = tl.where(good, values, float("nan"))
-    return values
+    number, box, level, good, live = placed_box(boxes, levels, table, pyramid, row, MODE)
+    return program % PARTS, row, channel, box, level, pick_map(maps, number), good, live
 
 
 @triton.jit
@@ -152,7 +142,7 @@ def roi_gather_kernel(
         channel[:, None] * out_strides.channel
         + (row * out_strides.box + widened(flat, MODE.wide) * out_strides.column)[None, :]
     )
-    tl.store(out + place, _or_nan(result, good, MODE).to(out.dtype.element_ty), mask=mask)
+    tl.store(out + place, or_nan(result, good, MODE).to(out.dtype.element_ty), mask=mask)
     if winners is not None:
         tl.store(winners + place, winner, mask=mask)
 
@@ -220,7 +210,7 @@ def roi_rows_kernel(
                     total, sums = banked(total, sums, visit_x // SAMPLES * box.y.visits + visit_y)
         if MODE.long_sums:
             sums += total
-        result = _or_nan(tl.sum(tl.reshape(sums, (STEP, ROWS, COLUMNS, LANES)), 3), good, MODE)
+        result = or_nan(tl.sum(tl.reshape(sums, (STEP, ROWS, COLUMNS, LANES)), 3), good, MODE)
         mask = inside & (channel < channels)[:, None, None]
         tl.store(out + (channel[:, None, None] * out_strides.channel + place[None, :, :]), result, mask=mask)
 

@@ -11,6 +11,7 @@ from ..launch import Launch, Machine, Plan, cdiv, float_parts, needs_wide_offset
 from ..primitive import ITEM_SIZE, Array, accumulator
 from ..tile.plan import copy
 from ..tuning import settings
+from .box_kernels import roi_boxes_kernel, roi_order_kernel
 from .geometry import Level, Mode, Strides, Table
 from .kernels import roi_gather_kernel, roi_rows_kernel, roi_scatter_kernel
 from .sampling import caffe_limit, least_areas, tap_polynomials
@@ -18,6 +19,7 @@ from .spec import BackwardOptions, Options, nchw, pooled_type
 from .tile_kernels import IMAGE_LINES, roi_masks_kernel, roi_tiles_kernel
 
 MASK_LINES = 32
+ORDERED_BOXES = 16  # by one program
 
 
 def _strides(options: Options, x: Array | None) -> Strides | None:
@@ -128,6 +130,43 @@ def _by_samples(
     )
 
 
+def _by_rows(tuned: dict[str, int], pooled: Sequence[int], arguments: dict[str, Any]) -> Launch:
+    mode, (count, channels, height, width) = arguments["MODE"], pooled
+    # Pairs of samples leave lanes idle at an odd count, so they serve only where the bins alone would leave more.
+    singles_fill = 2 * cdiv(width * mode.taps, 32) == cdiv(width * mode.taps, 16)
+    samples = 1 if mode.ratio == 1 or (mode.ratio != 2 and singles_fill) else 2
+    step = power_of_two(channels, most=max(tuned["step"] // (2 if mode.taps > 2 or mode.wide else 1), 1))
+    rows = max(tuned["rows"], tuned["warps"] // step)  # few channels must leave no warp idle
+    arguments |= {"channels": channels, "SAMPLES": samples, "ROWS": rows, "CHANNELS": tuned["channels"], "STEP": step}
+    parts = cdiv(height, rows) * cdiv(width, 32 // (samples * mode.taps))
+    programs = count * parts * cdiv(channels, tuned["channels"])
+    return _launch(roi_rows_kernel, programs, arguments, (arguments["out"],), tuned["warps"])
+
+
+def _by_boxes(
+    machine: Machine, tuned: dict[str, int], pooled: Sequence[int], arguments: dict[str, Any], plan: Plan
+) -> Plan:
+    mode, (count, channels, height, width), order = arguments["MODE"], pooled, None
+    limits = settings(machine, "roi_order")
+    if count >= limits["least_boxes"] and channels >= limits["least_channels"]:
+        order = plan.allocate((count,), "int32")
+        ordering = {name: arguments[name] for name in ("boxes", "levels", "table", "pyramid", "MODE")}
+        ordering |= {"order": order, "BOXES": ORDERED_BOXES}
+        plan.add(_launch(roi_order_kernel, cdiv(count, ORDERED_BOXES), ordering, (order,), 8))
+    taps = 2 * mode.ratio
+    lanes = power_of_two(max(height, width) * taps, most=32)
+    # A lane holds an offset and a weight for each tap along y, and 64-bit ones take twice the registers.
+    most_rows = min(lanes, tuned["taps"] // (2 if mode.wide else 1)) // taps
+    rows = cdiv(height, cdiv(height, most_rows))
+    patches = tuned["warps"] * machine.warp_lanes // lanes
+    block = min(channels, tuned["channels"])
+    arguments |= {"order": order, "channels": channels}
+    arguments |= {"PATCHES": patches, "ROWS": rows, "LANES": lanes, "CHANNELS": block}
+    groups = cdiv(count * cdiv(height, rows) * cdiv(width * taps, lanes), patches)
+    programs = groups * cdiv(channels, block)
+    return plan.add(_launch(roi_boxes_kernel, programs, arguments, (arguments["out"],), tuned["warps"]))
+
+
 def roi_align(
     machine: Machine,
     options: Options,
@@ -140,31 +179,22 @@ def roi_align(
     out, winners = (*outputs, None)[:2]
     assert out is not None
     scene = _scene(options, boxes, levels, maps, out, given)
-    mode, shape = scene["MODE"], nchw(options, out.shape)
+    mode, shape, plan = scene["MODE"], nchw(options, out.shape), Plan(outputs)
     variant = variant_of(mode, maps[0].dtype)
     arguments = scene | {"levels": levels, "maps": maps, "out": out, "out_strides": _strides(options, out)}
-    if mode.unit_axis == "x" and not mode.maximum and mode.geometry != "rotated":
+    if mode.unit_axis != "x" or mode.maximum or mode.geometry == "rotated":
+        arguments |= {"given": given, "given_strides": _strides(options, given), "winners": winners}
+        return plan.add(
+            _by_samples(roi_gather_kernel, settings(machine, "roi_gather", variant), shape, arguments, outputs)
+        )
+    if mode.ratio not in (1, 2):
         # With a loop over the samples the geometry cannot be hoisted, so more channels must share each trip.
-        looping = mode.ratio not in (1, 2)
-        tuned = settings(machine, "roi_rows", "looping" if looping else variant)
-        # Pairs of samples leave lanes idle at an odd count, so they serve only where the bins alone would leave more.
-        singles_fill = 2 * cdiv(options.width * mode.taps, 32) == cdiv(options.width * mode.taps, 16)
-        samples = 1 if mode.ratio == 1 or (looping and singles_fill) else 2
-        step = power_of_two(shape[1], most=max(tuned["step"] // (2 if mode.taps > 2 or mode.wide else 1), 1))
-        rows = max(tuned["rows"], tuned["warps"] // step)  # few channels must leave no warp idle
-        arguments |= {
-            "channels": shape[1],
-            "SAMPLES": samples,
-            "ROWS": rows,
-            "CHANNELS": tuned["channels"],
-            "STEP": step,
-        }
-        parts = cdiv(options.height, rows) * cdiv(options.width, 32 // (samples * mode.taps))
-        programs = shape[0] * parts * cdiv(shape[1], tuned["channels"])
-        return Plan(outputs).add(_launch(roi_rows_kernel, programs, arguments, outputs, tuned["warps"]))
-    arguments |= {"given": given, "given_strides": _strides(options, given), "winners": winners}
-    tuned = settings(machine, "roi_gather", variant)
-    return Plan(outputs).add(_by_samples(roi_gather_kernel, tuned, shape, arguments, outputs))
+        return plan.add(_by_rows(settings(machine, "roi_rows", "looping"), shape, arguments))
+    tuned = settings(machine, "roi_boxes", variant)
+    # The boxes kernel masks no load, so a bad box needs a first image to read.
+    if mode.taps == 2 and size(maps[0]) and tuned["enabled"]:
+        return _by_boxes(machine, tuned, shape, arguments, plan)
+    return plan.add(_by_rows(settings(machine, "roi_rows", variant), shape, arguments))
 
 
 def roi_align_backward(

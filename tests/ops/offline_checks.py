@@ -13,6 +13,7 @@ import torch
 import tricaffe.torch as tc
 from bench import cases as bench_cases
 from bench import report
+from tests.support import switches
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import NchwJax, differentiate
 from tricaffe.ops import launch, offline
@@ -83,6 +84,8 @@ def every_kernel(arch):
     )
     launches += [x for x in rare if _name(x) in ("label_cosine", "loss_prepare", "loss_boost")]
     others = [x for name in BY_NAME for x in _small(name, torch.float32, Machine(arch))]
+    with switches.roi_forward("ordered"):
+        others += _real("roi_align FPN 1024x7x7 NCHW float32", arch)
     last = {_name(x): x for x in others + launches}
     sources = "".join(path.read_text() for path in Path(offline.__file__).parent.glob("*/*kernels.py"))
     assert set(last) == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
@@ -122,16 +125,34 @@ def modes(arch):
             _fitting(_small(name, dtype, Machine(arch, deterministic=repeatable)), arch, may_spill=True)
 
 
+def box_variants(arch):
+    """The boxes kernel holds a box's geometry in registers, so each shape of patch is checked for spills."""
+
+    def pool(dtype, bins, ratio, levels):
+        maps = [torch.ones(2, 256, 200 >> i, 336 >> i, dtype=dtype, device="meta") for i in range(levels)]
+        tc.multiscale_roi_align(maps, torch.ones(1024, 5, device="meta"), bins, bench_cases.PYRAMID[:levels], ratio)
+
+    def launches(*calls):
+        with switches.roi_forward("ordered"):
+            return [x for call in calls for x in report.planned(functools.partial(pool, *call), Machine(arch))]
+
+    found = launches((torch.float16, 14, 2, 4), (torch.uint8, 28, 1, 1), (torch.float64, 8, 2, 2))
+    with patch.object(launch, "INT32_REACH", 0):
+        found += launches((torch.float32, 7, 2, 4))
+    assert [name for name, _ in _fitting(found, arch)] == ["roi_order", "roi_boxes"] * 4
+
+
 def masks(arch):
     """Maps of bytes build, in each forward kernel."""
 
     def pool():
         for dtype in (torch.uint8, torch.bool):
             x, boxes = torch.ones(2, 1, 9, 9, dtype=dtype, device="meta"), torch.ones(2, 3, 6, device="meta")
+            tc.roi_align(x, boxes[..., :4], 28, sampling_ratio=2)
             tc.roi_align(x, boxes[..., :4], 28), tc.roi_align_rotated(x, boxes[..., :5], 7)
             tc.roi_align_3d(x[:, None], boxes, 7)
 
-    assert len(_fitting(report.planned(pool, Machine(arch)), arch)) == 6
+    assert len(_fitting(report.planned(pool, Machine(arch)), arch)) == 8
 
 
 def jax_masks():
@@ -217,6 +238,14 @@ def machine_code():
         assert found.tensor_cores or name not in PRODUCTS, (name, found)
 
 
+def box_loads_stay_together(arch):
+    """If ptxas puts a use between two of a channel's 28 loads, the warp waits for memory each time."""
+    (x,) = (x for x in _real("roi_align FPN 1024x7x7 NCHW float32", arch) if _name(x) == "roi_boxes")
+    compiled = offline.compile_launch(x, arch)
+    assert "LDG " * 28 in " ".join(re.findall(r"\b(LDG|FFMA)\b", offline.machine_code(compiled)))
+    assert offline.report(compiled).registers <= 128, "only one program would fit on a processor"
+
+
 def jax_lowering():
     """Each op becomes Triton calls with vector loads and no callback, forward and backward, without PyTorch's help."""
     import jax
@@ -246,6 +275,17 @@ def jax_lowering():
         assert "callback" not in text, case
         code = b"".join(map(_kernel_code, calls))
         assert re.search(rb"ld\.global\S*\.v4\.b32|cp\.async\S+ .*0x10", code), case
+
+
+def jax_order():
+    """Many boxes on a pyramid take two calls: one to order them, and one to pool them all."""
+    import jax
+
+    maps = [jax.ShapeDtypeStruct((2, 64, 64 >> i, 64 >> i), "bfloat16") for i in (0, 1)]
+    pool = jax.jit(lambda *x: NchwJax().multiscale_roi_align(*x, 7, [0.25, 0.125]))
+    text = pool.trace(maps, jax.ShapeDtypeStruct((512, 5), "float32")).lower(lowering_platforms=("cuda",)).as_text()
+    order, boxes = (_kernel_code(x) for x in text.splitlines() if "@triton_kernel_call" in x)
+    assert b"roi_order_kernel" in order and b"roi_boxes_kernel" in boxes
 
 
 def jax_head():

@@ -11,6 +11,7 @@ from bench.gpu import DEVICE, REHEARSAL, cuda, sized
 from bench.runner import deterministic
 from tests.support.cases import BY_NAME, CASES, HEAD_CASES
 from tests.support.frontends import assert_close, differentiate, expected
+from tests.support.switches import roi_forward
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels")]
 every_case = pytest.mark.parametrize("case", CASES + HEAD_CASES, ids=str)
@@ -58,6 +59,27 @@ def test_no_host_wait_then_graph_replay_on_a_second_stream(case):
         inputs[0].copy_(inputs[0].flip(0))
     graph.replay()
     _check(case, inputs, results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_replayed_graph_orders_its_new_boxes(dtype):
+    count, channels = sized((1500, 64), (3, 2))
+    maps = [torch.randn(2, channels, 64 >> i, 96 >> i, device=DEVICE).to(dtype) for i in (0, 1)]
+    boxes, graph = bench_cases.clustered_boxes(count, (256, 384), (8, 250)).to(DEVICE), cuda.CUDAGraph()
+
+    def call(api, *x):
+        return api.multiscale_roi_align(x[:2], x[2], 7, [0.25, 0.125], canonical_scale=64, canonical_level=3)
+
+    with roi_forward("ordered"):
+        (first,) = _repeated(call, [*maps, boxes], 0)
+        with cuda.graph(graph):
+            out = call(tc, *maps, boxes)
+    shuffle = torch.arange(count) if REHEARSAL else torch.randperm(count)
+    boxes.copy_(boxes[shuffle])
+    graph.replay()
+    assert torch.equal(out, first[shuffle])
+    with roi_forward("rows"):
+        assert_close(out, call(tc, *(x.float() for x in maps), boxes))
 
 
 @every_case

@@ -127,14 +127,16 @@ def test_no_kernel_reads_its_program_number_but_through_the_split():
     assert files == ["blocks.py"]
 
 
-@pytest.mark.parametrize(("arch", "parts"), [("gfx942", 2), ("gfx1100", 4), ("sm_90", 1)])
+@pytest.mark.parametrize(("arch", "parts"), [("gfx942", 2), ("gfx1100", 2), ("sm_90", 1)])
 def test_a_grid_stays_within_rocms_count_of_threads(arch, parts):
     x = torch.ones(8, 1, 512, 512, 512, device="meta", requires_grad=True)
     out = tc.roi_align_3d(x, torch.ones(3, 7, device="meta"), 7)
     _, *tiles = planned(lambda: out.backward(out), Machine(arch))
     assert len(tiles) == parts
     assert sum(launch.programs for launch in tiles) == x.numel() // 64
-    assert arch == "sm_90" or all(launch.programs * launch.warps * 64 < 2**32 for launch in tiles)
+    assert arch == "sm_90" or all(
+        launch.programs * launch.warps * {"gfx942": 64, "gfx1100": 32}[arch] < 2**32 for launch in tiles
+    )
 
 
 def test_more_programs_than_can_be_numbered():

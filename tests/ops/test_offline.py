@@ -33,6 +33,16 @@ def test_loss_variants_fit(check, arch):
     check("loss_variants", arch)
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "gfx942", "gfx1100"])
+def test_box_variants_fit(check, arch):
+    check("box_variants", arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+def test_box_loads_stay_together(check, arch):
+    check("box_loads_stay_together", arch)
+
+
 def test_head_variants_fit(check):
     check("head_variants", "sm_90")
 
@@ -64,7 +74,7 @@ def test_machine_code_at_real_sizes(check):
     check("machine_code")
 
 
-@pytest.mark.parametrize("name", ["jax_lowering", "jax_head", "jax_compiles", "jax_masks"])
+@pytest.mark.parametrize("name", ["jax_lowering", "jax_head", "jax_compiles", "jax_masks", "jax_order"])
 def test_jax_lowers_to_triton_calls(check, name):
     if not (find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin")):
         pytest.skip("needs JAX's CUDA plugin, which `make test` installs")

@@ -45,6 +45,7 @@ class Path(NamedTuple):
     channels_last: bool = False  # a RoI result's order: in memory for PyTorch, and of all axes for JAX
     blocks: str = "usual"
     wide_offsets: bool = False
+    roi_forward: str = "boxes"
     roi_backward: str = "scatter"
 
     def _admit(self, call):
@@ -64,6 +65,7 @@ class Path(NamedTuple):
             switches.route(self.front.split("-")[1]) as device,
             BLOCKS[self.blocks](),
             offsets(),
+            switches.roi_forward(self.roi_forward),
             switches.roi_backward(self.roi_backward),
             guards.poisoned(),
             guards.in_bounds(),
@@ -119,6 +121,7 @@ def paths(draw, *fronts):
     if front.endswith("kernels"):
         blocks = "gpu" if draw(one_in(3)) else path.blocks
         path = path._replace(blocks=blocks, wide_offsets=draw(one_in(4)), roi_backward=draw(among("scatter", "tiles")))
+        path = path._replace(roi_forward=draw(among("ordered", "boxes", "rows")))
     return path
 
 

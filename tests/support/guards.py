@@ -65,7 +65,9 @@ def in_bounds():
         if not used.size:
             return
         first, last = used.min(), used.max()
-        if not any(low <= first and last < high for low, high in spans):
+        if any(low <= first and last < high for low, high in spans):
+            return
+        if not np.any([(low <= used) & (used < high) for low, high in spans], 0).all():  # a pyramid's maps, at once
             raise IndexError(f"{ran[-1]}: {kind} out of bounds")
 
     with patch.multiple(Launch, run=noting, bound=naming), interpreter.watching(check):

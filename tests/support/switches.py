@@ -36,6 +36,7 @@ def small_blocks():
     entries["roi_gather"] = entries["roi_scatter"] = entries["roi3d_gather"] = {"bins": 4, "channels": 4, "warps": 1}
     entries["loss"] = {"granule": 16, "most_classes": 48}
     entries["roi_rows"] = {"rows": 2, "channels": 4, "step": 2, "warps": 1}
+    entries["roi_boxes"] = {"taps": 8, "channels": 2, "warps": 1}
     entries["roi_tiles"] = {"height": 4, "width": 8, "channels": 16, "entries": 16, "warps": 1}
     entries["roi3d_tiles"] = entries["roi_tiles"] | {"depth": 2}
     with (
@@ -57,6 +58,12 @@ def wide_offsets():
     """With the limit at 0, every launch takes its 64-bit variant."""
     with patch("tricaffe.ops.launch.INT32_REACH", 0), tuning.overridden({}):
         yield
+
+
+def roi_forward(kernel):
+    """For the bilinear mean of few samples on NCHW maps: "rows", "boxes", or "ordered" boxes, whatever the sizes."""
+    order = {"least_boxes": 0 if kernel == "ordered" else 2**62, "least_channels": 0}
+    return tuning.overridden({"roi_boxes": {"enabled": int(kernel != "rows")}, "roi_order": order})
 
 
 def roi_backward(kernel):
