@@ -3,8 +3,10 @@ SHELL := bash
 PYTHON ?= python3
 JOBS ?= 2
 MINUTES ?= 30
+# Logical cores, as far as this process may use them.
+CORES ?= $(shell env -u OMP_NUM_THREADS OMP_THREAD_LIMIT=16 nproc)
 RESULTS ?= out/gpu-check
-REHEARSED ?= gpu-check
+REHEARSED ?= gpu-check gpu-tune
 OLDEST_TORCH := 2.11
 OLDEST_TORCHVISION := 0.26
 OLDEST_TRITON := 3.6
@@ -18,28 +20,38 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 ON_OLDEST := (a_fixed_call and torch-kernels) or gpus_block_sizes or both_backward or fused_and_separate or opcheck \
 	or test_launch or test_private_names or test_layers or func_grad or (second_derivatives and cpu) or export_save \
 	or (every_kernel and (sm_75 or sm_90 or gfx942)) or (modes_compile and sm_90) or extreme_sizes \
+	or (box_variants and sm_90) or (box_loads and sm_90) or test_a_pyramid \
 	or test_optim or test_kept_scales or test_pickles or head_variants or every_gradient or every_size
 SANITIZED := (torch-kernels and (test_values or (a_fixed_call and (float32 or bfloat16)))) or both_backward or block_sizes
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 ON_OLDEST_VERSIONS := $(call first,$(OLDEST):$(CURDIR)/$(OLD_TORCH))
 OFFLINE := $(call first,build/gpu-check) PYTHONUNBUFFERED=1 $(PYTHON)
-OFFLINE_PYTEST := OMP_NUM_THREADS=1 $(OFFLINE) -m pytest -n auto --dist loadgroup
+OFFLINE_PYTEST = OMP_NUM_THREADS=1 $(OFFLINE) -m pytest -n $(CORES) --dist loadgroup
 # The files with the longest tests come first. LATER is what gpu-check leaves to gpu-check-rest, to compile less.
-GPU_FILES := tests/autograd/torch/nn/test_sharded.py $(patsubst %,tests/ops/test_%.py,gpu launch contract power roi_align)
-ON_GPU := test_gpu or test_launch or nccl or block_sizes or (kernels and (a_fixed_call or test_power or takes_nhwc))
+GPU_FILES := tests/autograd/torch/nn/test_sharded.py $(patsubst %,tests/ops/test_%.py,gpu launch contract power roi_align roi_align_boxes)
+ON_GPU := test_gpu or test_launch or nccl or block_sizes or test_roi_align_boxes \
+	or (kernels and (a_fixed_call or test_power or takes_nhwc))
 LATER := (nccl and not first_checks) or test_launch or test_power or block_sizes or second_device or takes_nhwc \
+	or (test_roi_align_boxes and not (test_a_pyramid or each_row_once)) \
 	or torch.float16 or torch.float64 or (torch.float32 and not sub_centres) or 300-192 \
 	or (jax-kernels and not (multiscale or stats or fraction))
 # Runs a command, and keeps its output in $(RESULTS)/NAME.log. If it fails, NAME is added to the shell's `failed`.
 logged = { $(2); } 2>&1 | tee "$(RESULTS)/$(1).log" || failed="$$failed $(1)"
+bench = $(OFFLINE) -m bench $(1) $(if $(COMMIT),--commit "$(COMMIT)")
+TIMINGS = $(call logged,timings,$(call bench,--suite first --results "$(RESULTS)" $(ARGS))); $(PUBLISH)
+PUBLISH = $(call logged,publish,$(call bench,publish --results "$(RESULTS)"))
+TESTS = $(call logged,tests,$(OFFLINE_PYTEST) $(GPU_FILES) -k "($(ON_GPU)) and not ($(LATER))")
+# No step keeps a later one from running.
+steps = mkdir -p "$(RESULTS)"; failed=; $(1); echo "The results and logs are in $(RESULTS)"; \
+	[ -z "$$failed" ] || { echo "FAILED:$$failed"; exit 1; }
 # Runs the property suite with one new seed after another, until a run fails or one ends after the time is up.
 fuzz = end=$$(($$(date +%s) + 60 * $(MINUTES))); while :; do \
 	export TRICAFFE_SEED=$$(date +%s); echo "TRICAFFE_SEED=$$TRICAFFE_SEED"; \
 	$(1) -q tests/properties $(ARGS) || exit 1; [ $$(date +%s) -lt $$end ] || break; done
 
 .PHONY: help demo test test-slow fuzz lint docs test-oldest test-newest bench
-.PHONY: gpu-check gpu-check-rest gpu-rehearsal gpu-fuzz gpu-sanitize has-gpu offline-install
+.PHONY: gpu-timings gpu-tests gpu-check gpu-check-rest gpu-tune gpu-rehearsal gpu-fuzz gpu-sanitize has-gpu offline-install
 .NOTPARALLEL:
 
 help:
@@ -52,9 +64,12 @@ help:
 	@echo "make test-oldest     a short pass on PyTorch $(OLDEST_TORCH) and Triton $(OLDEST_TRITON)"
 	@echo "make test-newest     every op once, and the offline compile, on Triton $(NEWEST_TRITON), which JAX users get"
 	@echo "make bench           time every op beside its peers (options go in ARGS=...)"
-	@echo "make gpu-check       the headline benchmark and the main GPU tests, offline: PYTHON=$(PYTHON), RESULTS=$(RESULTS)"
-	@echo "make gpu-check-rest  the other GPU tests, offline too"
-	@echo "make gpu-rehearsal   gpu-check without a GPU, at tiny sizes; REHEARSED=gpu-check-rest for the other"
+	@echo "make gpu-timings     the main timings, RoIAlign first, offline: PYTHON=$(PYTHON), RESULTS=$(RESULTS), COMMIT="
+	@echo "make gpu-tests       the main GPU tests, offline too"
+	@echo "make gpu-check       both"
+	@echo "make gpu-check-rest  the other GPU tests and headline timings, and a detector's step"
+	@echo "make gpu-tune        python -m tricaffe tune, then check with its file; TUNED=roi picks entries"
+	@echo "make gpu-rehearsal   gpu-check and gpu-tune without a GPU, at tiny sizes; or REHEARSED=gpu-check-rest"
 	@echo "make gpu-fuzz        make fuzz, offline too"
 	@echo "make gpu-sanitize    every op under compute-sanitizer's memcheck and racecheck, offline too"
 
@@ -106,25 +121,32 @@ offline-install:
 	rm -rf build/gpu-check build/lib
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu-check .
 
-# The benchmark goes first, and no step keeps a later one from running.
+gpu-timings: has-gpu offline-install
+	@$(call steps,$(TIMINGS))
+
+gpu-tests: has-gpu offline-install
+	@$(call steps,$(TESTS))
+
 gpu-check: has-gpu offline-install
-	mkdir -p "$(RESULTS)"
-	@failed=; \
-	$(call logged,bench,$(OFFLINE) -m bench --suite headline --results "$(RESULTS)" $(ARGS)); \
-	$(call logged,tests,$(OFFLINE_PYTEST) $(GPU_FILES) -k "($(ON_GPU)) and not ($(LATER))"); \
-	$(call logged,detector,$(OFFLINE) -m bench detector --output "$(RESULTS)/reports/detector.jsonl"); \
-	$(call logged,publish,$(OFFLINE) -m bench publish --results "$(RESULTS)"); \
-	echo "The results, logs and pages are in $(RESULTS)"; [ -z "$$failed" ] || { echo "FAILED:$$failed"; exit 1; }
+	@$(call steps,$(TIMINGS); $(TESTS))
 
 gpu-check-rest: has-gpu offline-install
-	mkdir -p "$(RESULTS)"
-	@failed=; $(call logged,rest,$(OFFLINE_PYTEST) $(GPU_FILES) -k "($(ON_GPU)) and ($(LATER))"); [ -z "$$failed" ]
+	@$(call steps, \
+		$(call logged,tests-rest,$(OFFLINE_PYTEST) $(GPU_FILES) -k "($(ON_GPU)) and ($(LATER))"); \
+		$(call logged,timings-rest,$(call bench,--suite headline --results "$(RESULTS)" $(ARGS))); \
+		$(call logged,detector,$(call bench,detector --output "$(RESULTS)/reports/detector.jsonl")); $(PUBLISH))
+
+gpu-tune: has-gpu offline-install
+	@$(call steps, \
+		$(call logged,tune,$(call bench,tune -k '$(TUNED)' --output "$(RESULTS)/tuned.json") && \
+			TRICAFFE_TUNING="$(RESULTS)/tuned.json" $(OFFLINE) -m tricaffe check --framework torch))
 
 # On the oldest versions, which machines with a GPU often have. The other tests cover the newest.
 gpu-rehearsal: .venv/has-test $(OLDEST)/complete $(OLD_TORCH)/complete
 	rm -rf build/rehearsal
 	$(ON_OLDEST_VERSIONS) TRICAFFE_REHEARSAL=1 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu \
-		$(MAKE) --old-file has-gpu $(REHEARSED) PYTHON=$(BIN)/python RESULTS=build/rehearsal
+		$(MAKE) --old-file has-gpu $(REHEARSED) PYTHON=$(BIN)/python RESULTS=build/rehearsal \
+		TUNED='roi_order|loss/small|one_hot/2'
 
 gpu-fuzz: has-gpu offline-install
 	@$(call fuzz,$(OFFLINE_PYTEST))

@@ -21,6 +21,7 @@ nav:
       - recipes.md
       - sharding.md
       - deploying.md
+      - tuning.md
       - caffe.md
       - comparison.md
       - examples/index.md

@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from tricaffe.__main__ import main as tricaffe_main
+from tricaffe.ops import tuning, tuning_file
 from tricaffe.ops.launch import Machine
 
 from . import gpu, store, suite_run
@@ -24,7 +26,8 @@ COMMANDS = {
     "fusion": "the streaming ops under torch.compile, with and without portable()",
     "memory": "the peak memory and time of a head's whole training step, beside Partial FC and the unfused losses",
     "detector": "a Mask R-CNN training step, and the cropping of mask targets, before and after the swaps",
-    "tune": "try block sizes on this GPU and update ops/tuning.json",
+    "tune": "`python -m tricaffe tune`, which a rehearsal can run too",
+    "adopt": "put the entries of a file that the tuner wrote into ops/tuning.json",
     "compare": "list regressions between two result files",
     "publish": "write the docs' tables and chart from the stored results",
 }
@@ -35,9 +38,11 @@ def parser() -> argparse.ArgumentParser:
     p.add_argument(
         "command", nargs="?", default="run", choices=COMMANDS, help="; ".join(map(": ".join, COMMANDS.items()))
     )
-    p.add_argument("files", nargs="*", type=Path, help="for compare: the earlier and the later results")
     p.add_argument(
-        "-k", "--filter", default="", help="a regular expression for case names (for tune: table keys, by commas)"
+        "files", nargs="*", type=Path, help="for compare: the earlier and the later results; for adopt: the files"
+    )
+    p.add_argument(
+        "-k", "--filter", default="", help="a regular expression for case names (for tune: the table's keys)"
     )
     p.add_argument("--suite", choices=SUITES, help="default: sweep on a GPU, cpu otherwise; headline for the reports")
     p.add_argument("--quick", action="store_true", help="tiny shapes and no torch.compile, stored under out/")
@@ -52,7 +57,8 @@ def parser() -> argparse.ArgumentParser:
         default=store.RESULTS,
         help="the folder in which run stores <hardware>.jsonl. Given another, publish writes its GPU's pages there too",
     )
-    p.add_argument("--output", type=Path, help="a file for the rows of run, or of a report")
+    p.add_argument("--output", type=Path, help="a file for the rows of run or of a report, or for tune's entries")
+    p.add_argument("--commit", help="to store with each row; default: git's, if this is a clone")
     p.add_argument("--threshold", type=float, default=0.05, help="for compare: the slowdown that counts")
     return p
 
@@ -67,16 +73,19 @@ def selected(args: argparse.Namespace, default: str) -> list[Case]:
 def run(args: argparse.Namespace) -> int:
     name = args.suite or ("quick" if args.quick else "sweep" if args.device == gpu.DEVICE else "cpu")
     head = store.environment(args.device)
+    if "machine" in head:
+        gpu.pin_compiler()
     job = suite_run.Job(
         name,
         args.device,
         head,
+        args.commit or store.commit(),
         args.output or (Path("out/quick.jsonl") if args.quick else store.path_in(args.results, head)),
         compiled=not (args.quick or args.no_compile),
         in_jax=not args.no_jax and ("jax-triton" if args.device == gpu.DEVICE else "jax") in head["versions"],
         budget=0.01 if args.quick else 0.1,
     )
-    failed = suite_run.run(job, [case.name for case in selected(args, name)])
+    failed = suite_run.run(job, selected(args, name))
     print(f"Results are in {job.path}", *(f"FAILED {name}" for name in failed), sep="\n")
     return int(bool(failed))
 
@@ -99,6 +108,16 @@ def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
     return report.rows(cases) if args.command == "report" else traffic.rows(args.suite or "headline", cases)
 
 
+def adopt(path: Path) -> None:
+    """Make a tuner's file part of the built-in table."""
+    tuned, table = tuning_file.read(path), json.loads(tuning.PATH.read_text())
+    for key, entry in tuned.entries.items():
+        if entry:
+            section = table.setdefault(tuned.arch, {})
+            section[key] = section.get(key, {}) | entry
+    tuning.PATH.write_text(tuning_file.formatted(table))
+
+
 def main() -> int:
     args = parser().parse_args()
     if args.command == "compare":
@@ -114,13 +133,15 @@ def main() -> int:
         print(publish.table(list(rows[0]), [list(row.values()) for row in rows]))
         if args.output:
             args.output.parent.mkdir(parents=True, exist_ok=True)
-            args.output.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            commit = {"commit": args.commit or store.commit()}
+            args.output.write_text("".join(json.dumps({**row, **commit}) + "\n" for row in rows))
     elif args.command == "tune":
-        from .tune import tune
-
-        if args.device != gpu.DEVICE:
-            sys.exit("tune needs a GPU")
-        tune(args.filter)
+        return tricaffe_main(
+            ["tune", "-k", args.filter, *(["--output", str(args.output)] if args.output else [])], gpu.GPU
+        )
+    elif args.command == "adopt":
+        for path in args.files:
+            adopt(path)
     elif args.command == "publish":
         from .publish import publish as write_docs
 

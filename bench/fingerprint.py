@@ -73,7 +73,7 @@ def current(path: Path) -> set[store.Key]:
     if not any("fingerprint" in row for row in stored.values()):
         return set()
     version = head["versions"]["triton"]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRICAFFE_TUNING": ""}
     if version != triton.__version__:
         search_path = [str(_triton_folder(version)), os.environ.get("PYTHONPATH", "")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))

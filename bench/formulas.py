@@ -4,15 +4,14 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-Array = Any  # of the framework that `np` names, which a type cannot say
-MARGIN, SCALE = 0.5, 64.0
-POWER_SCALE, POWER_SHIFT = 0.75, 0.25
+from tricaffe._tune.trial import outputs
+from tricaffe._tune.workloads import MARGIN, POWER_SCALE, POWER_SHIFT, SCALE, Array
+
 INTER_TOP_K, INTER_MARGIN, INTER_FILTER, CURRICULUM = 5, 0.06, 0.3, 0.5
 HAS_LINEAR_CROSS_ENTROPY = hasattr(torch.nn, "LinearCrossEntropyOptions")  # not in PyTorch 2.11
 # By default, the auto-chunker waits for a batch of 8 times the embeddings' length.
@@ -21,11 +20,6 @@ AUTO_CHUNKER = {
     "auto_chunker.amplify_ratio_threshold": 0,
     "auto_chunker.output_size_threshold": 0,
 }
-
-
-def outputs(result: Array) -> list[Array]:
-    """A contender gives an array, or a tuple in which only the first may have a gradient."""
-    return list(result) if isinstance(result, tuple) else [result]
 
 
 def power(np: ModuleType, x: Array, exponent: float) -> Array:
@@ -254,11 +248,3 @@ def roi_align_3d(x: Tensor, rois: Tensor, bins: int, scale: float, ratio: int) -
     )
     means = functional.avg_pool3d(samples, ratio) if ratio > 1 else samples
     return means.unflatten(2, (-1, bins)).transpose(1, 2).flatten(0, 1)
-
-
-def torchvision_pyramid(maps: Sequence[Tensor], boxes: Sequence[Tensor], bins: int) -> Tensor:
-    from torchvision.ops import MultiScaleRoIAlign
-
-    named = {str(level): x for level, x in enumerate(maps)}
-    image_size = 4 * maps[0].shape[2], 4 * maps[0].shape[3]
-    return MultiScaleRoIAlign(list(named), bins, 2)(named, list(boxes), [image_size] * len(boxes))

@@ -13,21 +13,24 @@ from unittest.mock import create_autospec
 
 import torch
 
+from tricaffe._tune.gpu import Gpu
 from tricaffe.ops.launch import Machine
-from tricaffe.torch._executor import machine_of
 
 Value = TypeVar("Value")
 REHEARSAL = os.environ.get("TRICAFFE_REHEARSAL") == "1"
-DEVICE = "cpu" if REHEARSAL else "cuda"
 
 
 def sized(real: Value, tiny: Value) -> Value:
     return tiny if REHEARSAL else real
 
 
-def machine() -> Machine:
-    """A rehearsal compiles for an H100."""
-    return Machine() if REHEARSAL else machine_of(torch.device(DEVICE))
+def pin_compiler() -> None:
+    """Inductor sets these two when they are unset. Kernels would then miss the cache, or change their `ptxas`."""
+    from triton import knobs
+
+    os.environ["TRITON_CACHE_DIR"] = knobs.cache.dir
+    if not torch.version.hip:
+        os.environ["TRITON_PTXAS_PATH"] = knobs.nvidia.ptxas.path
 
 
 def compiled(function: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
@@ -56,9 +59,8 @@ class _StandIn:
     RESULTS = {  # noqa: RUF012
         "device_count": 1,
         "get_device_name": "imaginary GPU",
-        "get_device_properties": SimpleNamespace(
-            total_memory=80 * 2**30, shared_memory_per_block=48 * 1024, shared_memory_per_block_optin=227 * 1024
-        ),
+        "get_device_properties": SimpleNamespace(total_memory=80 * 2**30),
+        "is_available": True,
         "max_memory_allocated": 0,
         "memory_allocated": 0,
     }
@@ -71,4 +73,14 @@ class _StandIn:
         return function
 
 
-cuda: Any = _StandIn() if REHEARSAL else torch.cuda
+class Rehearsed(Gpu):
+    """It compiles for an H100, and runs in the interpreter."""
+
+    device, cuda, tiny = "cpu", _StandIn(), True
+
+    def machine(self) -> Machine:
+        return Machine()
+
+
+GPU = Rehearsed() if REHEARSAL else Gpu()
+DEVICE, cuda = GPU.device, GPU.cuda

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 import tricaffe.jax as tj
+from tricaffe._tune.trial import outputs
 from tricaffe.ops.launch import Launch, Machine
 from tricaffe.ops.primitive import Array
 
 from . import gpu, timing
 from .cases import Case
-from .formulas import outputs
 from .store import Row
 from .trial import Trial
 

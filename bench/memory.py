@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import tricaffe.torch as tc
+from tricaffe._tune.processes import workers
 
 from . import formulas, partial_fc, store, timing
-from .processes import workers
 
 
 class Size(NamedTuple):

@@ -15,9 +15,8 @@ from tricaffe.ops.launch import Machine
 from . import fingerprint, store
 from .cases import LOSS_OPTIONS
 from .memory import SAMPLE_RATES
-from .store import Clock, Row
+from .store import ROOT, Clock, Row
 
-ROOT = Path(__file__).parents[1]
 GPU_PAGES = ("README.md", "docs/performance.md")
 PAGES = (*GPU_PAGES, "docs/performance_cpu.md", "docs/kernels.md", "docs/margin.md")
 PEERS = {  # with their names in a sentence
@@ -68,7 +67,9 @@ class Results:
         if self.head["device"] != "cuda":
             return table(head, body)
         lines = [[*line, self.verdict(*rows)] for line, rows in zip(body, sources, strict=True)]
-        return table([*head, "Kernels"], lines)
+        peers = (self.beside(row, by) or {} for rows in sources for row in rows for by in PEERS)
+        notes = dict.fromkeys(f"† {peer['note']}" for peer in peers if "note" in peer)
+        return "\n\n".join([table([*head, "Kernels"], lines), *(textwrap.fill(note, 120) for note in notes)])
 
     def status(self) -> str:
         total = sum(row["by"] in store.OURS for row in self.rows.values())
@@ -106,7 +107,7 @@ class Results:
         return textwrap.fill(
             f"On a [CPU](docs/performance_cpu.md) ({self.head['hardware']}), RoIAlign is "
             f"{gain('^roi_align P3[^ ]* 1024x')} times as fast as torchvision on one map, and "
-            f"{gain('^multiscale_roi_align FPN 1024x')} times on a feature pyramid "
+            f"{gain('^multiscale_roi_align FPN[^ ]* 1024x')} times on a feature pyramid "
             "(1,024 boxes, forward and backward).",
             120,
         )
@@ -127,7 +128,8 @@ class Results:
         peer = self.beside(row, by)
         if peer is None or peer.get("out_of_memory"):
             return "out of memory" if peer else ""
-        return _short(_ms(peer, clock)) + f" ({_ms(peer, clock) / _ms(row, clock):.2f}×)" * ratio
+        gain = f" ({_ms(peer, clock) / _ms(row, clock):.2f}×)"
+        return _short(_ms(peer, clock)) + gain * ratio + " †" * ("note" in peer)
 
     def peer_times(self, row: Row, peers: Sequence[str]) -> list[str]:
         """Only the fastest gets a ratio."""
@@ -135,7 +137,9 @@ class Results:
         return [self.versus(row, by, ratio=best is not None and best["by"] == by) for by in peers]
 
     def environment(self) -> str:
-        return f"{self.head['hardware']}; " + ", ".join(" ".join(item) for item in self.head["versions"].items()) + "."
+        versions = ", ".join(" ".join(item) for item in self.head["versions"].items())
+        commits = ", ".join(dict.fromkeys(row["commit"] for row in self.rows.values()))
+        return f"{self.head['hardware']}; {versions}; tricaffe's commit: {commits}."
 
     def times(self, pattern: str, memory: bool = False) -> str:
         rows = self.ours(pattern)
@@ -301,7 +305,7 @@ def _scratch() -> str:
 
 
 def _listing(name: str) -> str:
-    rows = _report(name)
+    rows = [{key: value for key, value in row.items() if key != "commit"} for row in _report(name)]
     return table([column.replace("_", " ") for column in rows[0]], [list(row.values()) for row in rows])
 
 

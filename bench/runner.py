@@ -26,19 +26,17 @@ def deterministic(on: bool) -> Iterator[None]:
         torch.use_deterministic_algorithms(before)
 
 
-def contenders(trial: Trial, compiled: bool) -> dict[str, Callable[..., Array]]:
-    case, found = trial.case, {"tricaffe": trial.ours, **trial.peers()}
-    if not compiled or case.small:
-        return found
+def compiled_peers(trial: Trial) -> dict[str, Callable[..., Array]]:
+    case = trial.case
     torch.compiler.reset()
     torch._functorch.config.donated_buffer = False  # a compiled backward must be able to run twice
     forms = {
-        "compiled": (found.get("eager"), {}),
+        "compiled": (trial.peers().get("eager"), {}),
         "compiled where": (case.fused and functools.partial(case.fused, torch), {}),
         "auto-chunked": (case.chunked, formulas.AUTO_CHUNKER),
     }
     # Inductor times its kernels' variants. What it finds while other processes share the GPU must not be kept.
-    return found | {
+    return {
         name: gpu.compiled(form, dynamic=False, options=options | {"autotune_local_cache": False})
         for name, (form, options) in forms.items()
         if form
@@ -53,7 +51,7 @@ def _timed(trial: Trial, work: timing.Work, budget: float) -> Row:
         row["looped"] = timing.summary(timing.stream_times(work, lambda _: timing.wait(trial.device), len(wall)))
     if trial.device == gpu.DEVICE:
         head_start = min(1.5 * statistics.median(wall), 5e-3)
-        row["device"] = timing.summary(timing.device_times(work, len(wall), head_start))
+        row["device"] = timing.summary(gpu.GPU.device_times(work, len(wall), head_start))
         # A model pays for waking autograd's GPU thread once per step, and a lone op would pay all of it.
         with torch.autograd.set_multithreading_enabled(False):
             row["wall_one_thread"] = timing.summary(timing.wall_times(work, trial.device, budget / 3))
@@ -77,7 +75,10 @@ def measure(case: Case, device: str, compiled: bool, in_jax: bool, budget: float
         share: Row = {"of_ceiling": round(trial.floor_seconds(row["pass"]) * 1e3 / time["ms"], 3)} if time else {}
         return head | row | share
 
-    for name, function in contenders(trial, compiled).items():
+    contenders = {"tricaffe": trial.ours, **trial.peers()} | (
+        compiled_peers(trial) if compiled and not case.small else {}
+    )
+    for name, function in contenders.items():
         for direction in case.passes:
             row: Row = {"pass": direction, "by": name}
             if name == "tricaffe":

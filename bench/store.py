@@ -6,13 +6,16 @@ import json
 import os
 import platform
 import re
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
 from . import gpu
 
-RESULTS = Path(__file__).with_name("results")
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "bench" / "results"
+UNKNOWN = "unknown"
 OURS = ("tricaffe", "tricaffe.jax")
 Key = tuple[str, str, str]  # the case, the pass and the contender
 Clock = Literal["device", "wall", "stream", "wall_one_thread", "looped"]
@@ -47,6 +50,8 @@ Row = TypedDict(
         "pass": str,
         "by": str,
         "date": str,
+        "commit": str,
+        "note": str,  # shown below the tables that hold the row
         "fingerprint": str,
         "error": float,
         "out_of_memory": bool,
@@ -82,9 +87,21 @@ def environment(device: str) -> Head:
         import triton
 
         versions["triton"] = triton.__version__  # PyTorch's ROCm builds install it under another name
-        arch, processors, _, allow_tf32 = gpu.machine()
+        arch, processors, _, allow_tf32 = gpu.GPU.machine()
         head |= {"device": "cuda", "machine": {"arch": arch, "processors": processors, "allow_tf32": allow_tf32}}
     return head
+
+
+def commit() -> str:
+    """Of the code that runs, with "+changes" if that is not all committed. A copy without git's files has none."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
+
+    if not (ROOT / ".git").exists():
+        return UNKNOWN
+    changes = git("status", "--porcelain", "--", "ops", "autograd", "bench", ":!bench/results")
+    return git("rev-parse", "--short", "HEAD") + "+changes" * bool(changes)
 
 
 def path_in(folder: Path, head: Head) -> Path:

@@ -11,22 +11,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tricaffe._tune.gpu import Work, cool
+
 from . import gpu
-from .gpu import cuda, sized
+from .gpu import GPU, cuda, sized
 from .store import Time
-
-Work = Callable[[], object]
-CYCLES_PER_SECOND = 2e9
-
-
-@functools.cache
-def _flush_buffer(device: str) -> torch.Tensor:
-    return torch.ones(sized((256 if device == gpu.DEVICE else 64) * 2**18, 1), device=device)
 
 
 def _cool(device: str) -> None:
-    """Push the inputs out of the cache. Reading leaves no dirty lines for the timed work to write back."""
-    _flush_buffer(device).sum()
+    cool(device, sized(256 if device == gpu.DEVICE else 64, 0))
 
 
 def wait(device: str) -> None:
@@ -48,30 +41,6 @@ def wall_times(work: Work, device: str, budget: float) -> list[float]:
     times: list[float] = []
     while len(times) < sized(3, 1) or (sum(times) < budget and len(times) < sized(25, 1)):
         times.append(wall_time(work, device))
-    return times
-
-
-def device_times(work: Work, repeats: int, head_start: float) -> list[float]:
-    """Seconds on the GPU, on a cold cache. The GPU idles for `head_start`, so that Python's time is not counted."""
-    events = [[cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
-    for start, end in events:
-        cuda._sleep(int(head_start * CYCLES_PER_SECOND))
-        _cool(gpu.DEVICE)
-        start.record()
-        work()
-        end.record()
-    cuda.synchronize()
-    return [start.elapsed_time(end) / 1e3 for start, end in events]
-
-
-def host_times(work: Work, repeats: int) -> list[float]:
-    """Seconds that Python takes to queue the work on an idle GPU."""
-    times = []
-    for _ in range(repeats):
-        cuda.synchronize()
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
     return times
 
 
@@ -114,7 +83,9 @@ def _resident_peak() -> int:
 
 def _best_clock(work: Work, device: str) -> float:
     work()
-    return statistics.median(device_times(work, 15, 1e-4) if device == gpu.DEVICE else wall_times(work, device, 0.2))
+    return statistics.median(
+        GPU.device_times(work, 15, 1e-4) if device == gpu.DEVICE else wall_times(work, device, 0.2)
+    )
 
 
 @functools.cache

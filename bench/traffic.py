@@ -8,12 +8,12 @@ from unittest.mock import patch
 import numpy as np
 from torch import Tensor
 
+from tricaffe._tune.processes import workers
 from tricaffe.ops.launch import Launch, Machine
 from tricaffe.ops.primitive import Array
 from tricaffe.torch import _executor
 
 from .cases import Case, named
-from .processes import workers
 from .trial import Trial
 
 SECTOR = 32  # bytes: the unit in which a GPU's caches move data

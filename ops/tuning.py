@@ -1,14 +1,15 @@
-"""Block sizes and warps, from the table in tuning.json. Nothing is ever tuned in a user's process."""
+"""Block sizes and warps, from the table in tuning.json and the user's file. No call of an op ever tunes."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from .launch import Machine
 from .primitive import Primitive
+from .tuning_file import VARIABLE, Entries, named_by_user
 
-Entries = dict[str, dict[str, int]]
 PATH = Path(__file__).with_name("tuning.json")
 TABLE: dict[str, Entries] = json.loads(PATH.read_text())
 
@@ -41,14 +42,26 @@ for _section in TABLE.values():
 
 
 def settings(machine: Machine, kernel: str, variant: str | int | None = None) -> dict[str, int]:
-    """The defaults, the family's entries, then the architecture's; in each, "kernel/variant" refines "kernel"."""
+    """The defaults, then the family's, the architecture's and the user's entries. "kernel/variant" refines "kernel"."""
     key = kernel if variant is None else f"{kernel}/{variant}"
     _check({key: {}})
     family = machine.arch[:4]  # "gfx9" is AMD's CDNA, and "gfx1" its RDNA
     found: dict[str, int] = {}
-    for section in (TABLE["default"], TABLE.get(family, {}), TABLE.get(machine.arch, {}), _overrides):
+    tuned = named_by_user()
+    own = tuned.entries if tuned and tuned.arch == machine.arch else {}
+    for section in (TABLE["default"], TABLE.get(family, {}), TABLE.get(machine.arch, {}), own, _overrides):
         found |= section.get(kernel, {}) | section.get(key, {})
     return found
+
+
+def table_in_use(arch: str) -> str:
+    """For a report."""
+    if (tuned := named_by_user()) is None:
+        return "built in"
+    source = f"{VARIABLE}={os.environ[VARIABLE]}"
+    if tuned.arch != arch:
+        return f"built in; {source} is for {tuned.arch}, and is not used here"
+    return f"{source}, tuned on {tuned.hardware} with {tuned.versions}"
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from bench.gpu import pin_compiler
 from tests.support import switches
 from tests.support.switches import AS_ON_A_GPU, HAS_GPU
 from tricaffe.ops.registry import PRIMITIVES
@@ -17,6 +18,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or inductor builds a trial program per instruction set
 os.environ.pop("TRICAFFE_CHECK", None)
+os.environ.pop("TRICAFFE_TUNING", None)
 if not HAS_GPU:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
     # Triton picks its mode as each kernel is defined. tricaffe reads the switch at each call, so tests can flip it.
@@ -25,6 +27,8 @@ if not HAS_GPU:
         for primitive in PRIMITIVES.values():
             import_module(f"{primitive.family}.plan")
 os.environ.pop("TRITON_INTERPRET", None)
+if AS_ON_A_GPU:
+    pin_compiler()
 
 # On a GPU nearly every example compiles a kernel, which takes far longer than interpreting it.
 settings.register_profile(

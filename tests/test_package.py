@@ -186,6 +186,16 @@ def test_front_ends_run(from_wheel, frameworks, hidden, interpret):
     run_in(from_wheel, code, hidden, TRITON_INTERPRET=interpret, JAX_PLATFORMS="cpu")
 
 
+def test_the_tuner_needs_only_the_torch_extra(from_wheel):
+    code = """
+from tricaffe._tune import judge
+from tricaffe.ops.launch import Machine
+
+judge.compile_ahead("tile x3 256MB float32", True, Machine(), {})
+"""
+    run_in(from_wheel, code, ["jax", "jaxlib", "jax_triton", "torchvision", "matplotlib", "pytest"])
+
+
 def test_ops_imports_no_framework(from_wheel):
     code = """
 import importlib, pkgutil

@@ -74,7 +74,7 @@ def _label(op: str, variant: str, path: str) -> str:
 
 def _check_case(runner: Runner, case: Case, dtypes: Sequence[str]) -> bool:
     path = runner.path(PRIMITIVES[case.primitive])
-    kernel = ("tiles" if case.tiles else "scatter") if case.layout and path == "kernels" else ""
+    kernel = ("tiles" if case.tiles else "scatter") if case.primitive == "roi_align" and path == "kernels" else ""
     variant = ", ".join(filter(None, [case.variant, case.layout, kernel]))
     # Printed first, so that a crash in a driver shows which case it was.
     label = _label(case.op, variant, "interpreter" if path == "kernels" and interpreting() else PATHS[path])
@@ -103,7 +103,7 @@ def _check_framework(name: str, device: str | None) -> bool:
         return False
     before_ampere = runner.arch.startswith("sm_") and int(runner.arch[3:]) < 80
     dtypes = "float32", "float16" if before_ampere else "bfloat16"
-    print(f"\n{runner.title}")
+    print(f"\n{runner.title}\nTuning table: {tuning.table_in_use(runner.arch)}")
     print(_label("", "", "") + "".join(f"{dtype + ' error':>16}" for dtype in dtypes))
     print(_label("op", "case", "path") + f"{'fwd':>8}{'bwd':>8}" * len(dtypes))
     passed = [_check_case(runner, case, dtypes) for case in CASES]

@@ -1,5 +1,7 @@
 """The ops for JAX: `import tricaffe.jax as tj`."""
 
+from tricaffe.ops import tuning_file as _tuning_file
+
 from ._functions import (
     angular_margin,
     bucket_one_hot,
@@ -34,3 +36,5 @@ __all__ = [
     "sharded_margin_cross_entropy",
     "tile",
 ]
+
+_tuning_file.named_by_user()  # a bad file must not wait for the first GPU to show itself

@@ -1,5 +1,7 @@
 """The ops for PyTorch: `import tricaffe.torch as tc`. The modules are in `tc.nn`, and the optimisers in `tc.optim`."""
 
+from tricaffe.ops import tuning_file as _tuning_file
+
 from . import _library, nn, optim  # noqa: F401  (importing `_library` registers torch.ops.tricaffe)
 from ._functions import (
     angular_margin,
@@ -33,3 +35,5 @@ __all__ = [
     "roi_align_rotated",
     "tile",
 ]
+
+_tuning_file.named_by_user()  # a bad file must not wait for the first GPU to show itself

@@ -103,7 +103,8 @@ def _own_tap(s: Sample, size: tl.tensor, lane: tl.tensor, X: tl.constexpr, MODE:
 @triton.jit
 def _folded(rows: tl.tuple, lane: tl.tensor, BIT: tl.constexpr) -> tl.tuple:
     """Add up lanes that differ in BIT. Two rows become one, in which lanes with that bit hold the second's sums."""
-    folded, second = (), lane & BIT != 0
+    folded: tl.tuple = ()
+    second = lane & BIT != 0
     for i in tl.static_range(0, len(rows), 2):
         a, b = rows[i], rows[min(i + 1, len(rows) - 1)]
         folded += (tl.where(second, b, a) + _from_lane(tl.where(second, a, b), lane ^ BIT),)
@@ -158,14 +159,16 @@ def roi_boxes_kernel(
     line, weight_y, counts_y = _own_tap(y, level.height, lane, False, MODE)
     line = pixel_offsets(level, line, 0, MODE)
     columns = _own_maps(maps, number) + (plane_offsets(level, box.image, 0, MODE) + column)
-    lines, weights = (), ()
+    lines: tl.tuple = ()
+    weights: tl.tuple = ()
     for t in tl.static_range(ROWS * TAPS):
         source = tl.full((1, 1), t, tl.int32)
         lines += (_from_lane(line, source),)
         weights += (_from_lane(weight_y, source) * weight_x,)
 
     # After the folds, a bin's lanes hold TAPS rows of its column.
-    places, counts = (), ()
+    places: tl.tuple = ()
+    counts: tl.tuple = ()
     for i in tl.static_range(0, ROWS, TAPS):
         own = i + lane % TAPS
         place = row * out_strides.box + widened(top + own, MODE.wide) * out_strides.row
@@ -177,12 +180,13 @@ def roi_boxes_kernel(
 
     for step in tl.range(CHANNELS, loop_unroll_factor=1):
         channel = first + step
-        shift, pixels = tl.minimum(channel, channels - 1) * level.stride_c, ()
+        shift = tl.minimum(channel, channels - 1) * level.stride_c
+        pixels: tl.tuple = ()
         for t in tl.static_range(ROWS * TAPS):
             pixels += (tl.load(lanes_last(columns + shift, lines[t], True)).to(MODE.total),)
         # The branch also keeps the loads together. Without it, ptxas saves registers by waiting for each in turn.
         if channel < channels:
-            sums = ()
+            sums: tl.tuple = ()
             for i in tl.static_range(0, ROWS * TAPS, TAPS):
                 total = pixels[i] * weights[i]
                 for t in tl.static_range(i + 1, i + TAPS):

@@ -222,7 +222,7 @@ def roi_align_backward(
     tuned = settings(machine, "roi_tiles", variant)
     shapes = [nchw(options, x.shape) for x in outputs]
     tiles = sum(n * cdiv(height, tuned["height"]) * cdiv(width, tuned["width"]) for n, _, height, width in shapes)
-    if machine.deterministic or options.deterministic or _tiles_are_faster(machine, mode, tiles, pooled):
+    if machine.deterministic or options.deterministic or _tiles_are_faster(machine, mode, shapes, pooled):
         lines = min(shapes[0][0], IMAGE_LINES.value) + sum(
             cdiv(h, tuned["height"]) + cdiv(w, tuned["width"]) for _, _, h, w in shapes
         )
@@ -259,8 +259,12 @@ def roi_align_backward(
     return plan
 
 
-def _tiles_are_faster(machine: Machine, mode: Mode, tiles: int, pooled: Sequence[int]) -> bool:
-    """Every tile reads a bit of every box, so very many tiles favour atomics; so do too few to fill the GPU."""
+def _tiles_are_faster(machine: Machine, mode: Mode, shapes: Sequence[Sequence[int]], pooled: Sequence[int]) -> bool:
+    """Every tile reads a bit of every box, so very many tiles favour atomics; so do too few to fill the GPU.
+
+    They are counted at a fixed size, so that tuning never changes which gradients repeat.
+    """
+    tiles = sum(n * cdiv(height, 4) * cdiv(width, 8) for n, _, height, width in shapes)
     _, channels, height, width = pooled
     limits = settings(machine, "roi_backward")
     atomics = height * width * mode.taps**2 * (1 if mode.maximum else (mode.ratio or 2) ** 2)

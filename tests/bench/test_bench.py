@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import tricaffe.torch as tc
+from bench import __main__ as command
 from bench import (
     cases,
     detector,
@@ -22,10 +23,11 @@ from bench import (
     publish,
     runner,
     store,
+    suite_run,
     trial,
-    tune,
 )
 from tests.support.pages import ROOT
+from tricaffe._tune.trial import WrongResultError
 
 HEAD = {"hardware": "abacus", "device": "cpu", "versions": {}}
 REHEARSING = {"TRICAFFE_REHEARSAL": "1", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -37,7 +39,7 @@ def _bench(*arguments):
 
 
 def _row(ms, case="a", spread=0.01):
-    return {"case": case, "pass": "both", "by": "tricaffe", "wall": {"ms": ms, "spread": spread}}
+    return {"case": case, "pass": "both", "by": "tricaffe", "commit": "0", "wall": {"ms": ms, "spread": spread}}
 
 
 @pytest.mark.slow
@@ -57,7 +59,7 @@ def test_a_quick_run_stores_every_op_with_its_environment(tmp_path):
 def test_a_wrong_result_is_not_timed():
     case = cases.suite("quick")[0]
     wrong = dataclasses.replace(case, ours=lambda api, x: case.ours(api, x) * 1.001)
-    with pytest.raises(trial.WrongResultError):
+    with pytest.raises(WrongResultError):
         next(runner.measure(wrong, "cpu", compiled=False, in_jax=False, budget=0))
 
 
@@ -65,7 +67,7 @@ def test_a_wrong_result_is_not_timed():
 @pytest.mark.filterwarnings("error:linear_cross_entropy")  # it warns when it falls back to the unfused formula
 @pytest.mark.parametrize("autocast", [False, True])
 def test_pytorchs_fused_loss_is_ours_without_the_margin(monkeypatch, autocast):
-    monkeypatch.setattr(cases.formulas, "MARGIN", 0.0)
+    monkeypatch.setattr(cases.workloads, "MARGIN", 0.0)
     loss = trial.Trial(cases._loss(8, 300, torch.bfloat16 if autocast else torch.float32, 32, autocast), "cpu")
     peer = loss.both(loss.peers()["linear_cross_entropy"])
     torch.testing.assert_close(
@@ -82,7 +84,7 @@ def test_each_option_passes_the_check_and_no_other_passes_for_it(dtype):
         expected = own.expected()
         own.checked(result, expected)
         for other in (x for x in results if x is not result):
-            with pytest.raises(trial.WrongResultError):
+            with pytest.raises(WrongResultError):
                 own.checked(other[-2:], expected[-2:])
 
 
@@ -105,7 +107,7 @@ def test_a_search_is_timed_forward_only_and_its_classes_are_checked():
     cosines, classes = formulas.chunked_top_k(*search.inputs, 10, chunk=59)  # the last chunk is shorter than k
     search.checked([cosines, classes], search.expected())
     classes[3, 9] += 1
-    with pytest.raises(trial.WrongResultError):
+    with pytest.raises(WrongResultError):
         search.checked([cosines, classes], search.expected())
 
 
@@ -117,7 +119,7 @@ def test_partial_fc_is_our_loss_on_its_sample(rate, used):
     kept = grads[1].any(1).nonzero()[:, 0]
     assert len(kept) == used
     sample = leaves[0], leaves[1][kept], torch.searchsorted(kept, labels)
-    ours = cases.tc.margin_cross_entropy(*sample, straight_through=True)
+    ours = tc.margin_cross_entropy(*sample, straight_through=True)
     torch.testing.assert_close([loss, *grads], [ours, *torch.autograd.grad(ours, leaves)], rtol=1e-3, atol=1e-4)
 
 
@@ -138,9 +140,9 @@ def test_a_detectors_step_is_timed_before_and_after_each_swap_if_it_is_right(mon
 
 
 def test_the_first_partial_fc_is_our_lazy_step():
-    head = cases.tc.nn.ArcFaceLoss(300, 8, fallback="none", straight_through=True, sample_rate=0.2, sparse_grad=True)
+    head = tc.nn.ArcFaceLoss(300, 8, fallback="none", straight_through=True, sample_rate=0.2, sparse_grad=True)
     weight, momentum = head.weight.detach().clone(), torch.zeros(300, 8)
-    ours = memory._stepping(head, cases.tc.optim.SGD(head.parameters(), lazy=True, **memory.OPTIONS["SGD"]))
+    ours = memory._stepping(head, tc.optim.SGD(head.parameters(), lazy=True, **memory.OPTIONS["SGD"]))
     for seed in range(2):
         labels = torch.arange(4) + 2 * seed
         embeddings = torch.nn.functional.normalize(weight[labels]) + 0.3 * torch.randn(4, 8)
@@ -212,30 +214,78 @@ def test_a_case_that_kills_its_process_costs_no_other_case(tmp_path):
     assert re.findall(r"FAILED (\w+)", result.stdout) == ["tile"]
     ours = [row for row in store.load(*tmp_path.glob("*.jsonl"))[1].values() if row["by"] == "tricaffe"]
     assert [row["op"] for row in ours] == ["power", "power", "bucket_one_hot", "bucket_one_hot"]
-    assert all(row.keys() >= {"fingerprint", "device", "of_ceiling"} for row in ours)
+    assert all(row.keys() >= {"fingerprint", "device", "of_ceiling", "commit"} for row in ours)
+
+
+def test_a_tuners_file_is_adopted_into_the_table(monkeypatch, tmp_path):
+    table = json.loads(command.tuning.PATH.read_text())
+    monkeypatch.setattr(command.tuning, "PATH", tmp_path / "table.json")
+    command.tuning.PATH.write_text(json.dumps(table))
+    entries = {"loss_statistics/rounding": {"fuse": 0}, "tile": {}}
+    command.tuning_file.write(tmp_path / "tuned.json", command.tuning_file.Tuned("sm_90", "", "", entries))
+    command.adopt(tmp_path / "tuned.json")
+    table["sm_90"]["loss_statistics/rounding"]["fuse"] = 0
+    assert json.loads(command.tuning.PATH.read_text()) == table
+
+
+def test_the_short_run_starts_with_roi_align_and_has_a_case_for_each_op():
+    first = cases.suite("first")
+    assert first[0].name == "roi_align P2 1024x7x7 NCHW float32"
+    assert {case.op for case in first} == {case.op for case in cases.suite("headline")}
+
+
+def test_peers_are_compiled_side_by_side_only_as_far_as_memory_allows():
+    losses = [cases._loss(rows, 360_232, torch.bfloat16) for rows in (4096, 128, 1024)]
+    sizes = [[len(batch) for batch in suite_run.batches(losses, gb * 1e9)] for gb in (56, 16, 1)]
+    assert sizes == [[3], [2, 1], [1, 1, 1]]
 
 
 @pytest.mark.slow
-def test_the_tuner_keeps_the_quickest_right_candidate(tmp_path):
-    """On a clock that follows the block size. Device time alone would choose 8192."""
-    script = f"""
-import pathlib
-from bench import timing, tune
-from tricaffe.ops import tuning
+def test_inductor_moves_neither_tritons_cache_nor_its_assembler():
+    script = """
+import os, torch._inductor.runtime.compile_tasks as tasks
+from bench import gpu
+from triton import knobs
 
-size = lambda: tuning.settings(tune.Machine(), "tile")["bytes"]
-timing.device_times = lambda *_: [{{4096: 2, 8192: 1}}.get(size(), 9)]
-timing.host_times = lambda *_: [5 * (size() == 8192)]
-tune.report.launches = lambda *_, real=tune.report.launches: real(*_) * size()
-tuning.PATH = pathlib.Path({str(tmp_path / "table.json")!r})
-tune.tune("^tile$")
+usual = knobs.cache.dir, knobs.nvidia.ptxas.path
+gpu.pin_compiler()
+tasks._set_triton_ptxas_path()
+assert (os.environ["TRITON_CACHE_DIR"], os.environ["TRITON_PTXAS_PATH"]) == usual
 """
-    subprocess.run([sys.executable, "-c", script], env=os.environ | REHEARSING, cwd=ROOT, check=True)
-    assert json.loads((tmp_path / "table.json").read_text())["sm_90"]["tile"]["bytes"] == 4096
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=ROOT, check=True)
 
 
-def test_every_search_of_the_tuner_has_cases():
-    assert all(tune._cases(search) for search in tune.searches())
+def test_torchvisions_pyramid_reads_its_scales_once(monkeypatch):
+    from torchvision.ops import poolers
+
+    own, readings, read = trial.Trial(cases.suite("quick")[5], "cpu"), [], poolers._setup_scales
+    monkeypatch.setattr(poolers, "_setup_scales", lambda *x: readings.append(x) or read(*x))
+    for _ in range(2):
+        own.checked(own.both(own.ours), own.expected())
+    assert len(readings) == 1
+
+
+def test_a_run_knows_its_commit(monkeypatch, tmp_path):
+    def git(*arguments):
+        settings = "-c", "user.name=test", "-c", "user.email=test@example.com"
+        return subprocess.check_output(["git", *settings, *arguments], cwd=tmp_path, text=True).strip()
+
+    monkeypatch.setattr(store, "ROOT", tmp_path)
+    assert store.commit() == store.UNKNOWN
+    git("init", "--quiet")
+    git("commit", "--quiet", "--allow-empty", "--message", "Start")
+    (tmp_path / "bench" / "results").mkdir(parents=True)
+    (tmp_path / "bench" / "results" / "run.jsonl").touch()
+    assert store.commit() == git("rev-parse", "--short", "HEAD")
+    (tmp_path / "bench" / "cases.py").touch()
+    assert store.commit() == git("rev-parse", "--short", "HEAD") + "+changes"
+
+
+@pytest.mark.parametrize("path", sorted(store.RESULTS.rglob("*.jsonl")), ids=lambda path: path.name)
+def test_every_stored_row_names_its_commit(path):
+    rows = [row for row in map(json.loads, path.read_text().splitlines()) if "versions" not in row]
+    assert all(re.search("[0-9a-f]{7}", row.get("commit", "")) for row in rows), "pass --commit, or COMMIT= to make"
 
 
 @pytest.mark.parametrize(
@@ -256,7 +306,7 @@ def test_the_auto_chunker_takes_its_peer():
     own = trial.Trial(cases._loss(16, 300, torch.float32, 32), "cpu")
     metrics.reset()
     with torch.compiler.config.patch(force_disable_caches=True), torch._functorch.config.patch(donated_buffer=False):
-        results = own.both(runner.contenders(own, compiled=True)["auto-chunked"])
+        results = own.both(runner.compiled_peers(own)["auto-chunked"])
     assert metrics.num_auto_chunking == 1
     own.checked(results, own.both(formulas.without_margin))
 

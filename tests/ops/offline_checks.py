@@ -16,6 +16,7 @@ from bench import report
 from tests.support import switches
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import NchwJax, differentiate
+from tricaffe._tune.trial import planned
 from tricaffe.ops import launch, offline
 from tricaffe.ops.launch import Machine
 
@@ -41,7 +42,7 @@ def _real(pattern, arch):
 def _small(name, dtype, machine):
     case = BY_NAME[name]
     inputs = case.inputs(dtype, "meta")
-    return report.planned(lambda: differentiate(tc, case.call, inputs, case.data), machine)
+    return planned(lambda: differentiate(tc, case.call, inputs, case.data), machine)
 
 
 def _head(machine, rows, dtype, sub_centers=1, k=0, **options):
@@ -55,7 +56,7 @@ def _head(machine, rows, dtype, sub_centers=1, k=0, **options):
         )
         (loss[0] if options.get("return_stats") else loss).backward()
 
-    return report.planned((lambda: tc.cosine_top_k(e, w, k, sub_centers=sub_centers)) if k else step, machine)
+    return planned((lambda: tc.cosine_top_k(e, w, k, sub_centers=sub_centers)) if k else step, machine)
 
 
 def _name(x):
@@ -103,7 +104,7 @@ def head_variants(arch):
     launches = _head(machine, 1024, bf16, inter_top_k=5, return_stats=True) + _head(machine, 128, bf16, k=128)
     with torch.device("meta"):
         e, w, labels = torch.ones(128, 512, dtype=bf16), torch.ones(85742, 512), torch.ones(128, dtype=torch.int64)
-    launches += report.planned(lambda: tc.margin_cross_entropy(e, w, labels, inter_top_k=5), machine)
+    launches += planned(lambda: tc.margin_cross_entropy(e, w, labels, inter_top_k=5), machine)
     launches += _head(machine, 128, bf16, curriculum=0.1) + _head(machine, 1024, torch.float16, 3, inter_filter=0.4)
     _fitting([x for x in launches if _name(x) in ("loss_statistics", "loss_logits_backward", "top_k_search")], arch)
 
@@ -134,7 +135,7 @@ def box_variants(arch):
 
     def launches(*calls):
         with switches.roi_forward("ordered"):
-            return [x for call in calls for x in report.planned(functools.partial(pool, *call), Machine(arch))]
+            return [x for call in calls for x in planned(functools.partial(pool, *call), Machine(arch))]
 
     found = launches((torch.float16, 14, 2, 4), (torch.uint8, 28, 1, 1), (torch.float64, 8, 2, 2))
     with patch.object(launch, "INT32_REACH", 0):
@@ -152,7 +153,7 @@ def masks(arch):
             tc.roi_align(x, boxes[..., :4], 28), tc.roi_align_rotated(x, boxes[..., :5], 7)
             tc.roi_align_3d(x[:, None], boxes, 7)
 
-    assert len(_fitting(report.planned(pool, Machine(arch)), arch)) == 8
+    assert len(_fitting(planned(pool, Machine(arch)), arch)) == 8
 
 
 def jax_masks():
@@ -206,9 +207,9 @@ def extreme_sizes():
         return tc.power(x, 2), tc.tile(x, 2), tc.bucket_one_hot(x), tc.angular_margin(x, x[:, 0].long())
 
     for repeatable in (False, True):
-        for x in report.planned(functools.partial(tiny, repeatable), Machine(deterministic=repeatable)):
+        for x in planned(functools.partial(tiny, repeatable), Machine(deterministic=repeatable)):
             offline.compile_launch(x, "sm_90")
-    for x in report.planned(huge, Machine()):
+    for x in planned(huge, Machine()):
         assert offline.compile_launch(x, "sm_90").src.signature["count"] == "i64", x.kernel.__name__
 
 

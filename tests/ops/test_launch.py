@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import tricaffe.torch as tc
-from bench.report import planned
 from bench.runner import deterministic
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import Recorder, Torch, differentiate
 from tests.support.switches import roi_backward
+from tricaffe._tune.trial import planned
 from tricaffe.ops import primitive, tuning
 from tricaffe.ops.launch import Machine
 from tricaffe.ops.primitive import Primitive

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import tricaffe.torch as tc
-from bench.report import planned
 from tests.support.cases import BOXES, uniform
 from tests.support.frontends import Jax, Torch, assert_close, expected
 from tests.support.switches import roi_forward, wide_offsets
+from tricaffe._tune.trial import planned
 from tricaffe.ops.launch import Launch, Machine
 
 pytestmark = pytest.mark.usefixtures("guarded")
