@@ -66,11 +66,15 @@ def _pooling() -> Iterator[Search]:
     )
     yield Search("roi_rows/looping", "^roi_align C4", "forward", looping)
 
-    gathers = _tiles("bins channels warps", (64, 16, 4), (128, 8, 4), (32, 16, 1), (32, 32, 4), (128, 16, 4))
-    yield Search("roi3d_gather/nchw32", "roi_align_3d.*ratio2", "forward", gathers)
+    gathers = _tiles(
+        "bins channels warps", (64, 16, 4), (128, 4, 4), (128, 8, 4), (32, 16, 1), (32, 32, 4), (128, 16, 4)
+    )
+    yield Search("roi3d_gather/nchw32", "roi_align_3d", "forward", gathers, {"roi3d_rows/nchw32": {"enabled": 0}})
+    rows = [*_grid(enabled=(1,), channels=(16, 32), warps=(4, 8)), {"enabled": 0}]
+    yield Search("roi3d_rows/nchw32", "roi_align_3d", "forward", rows)
     shapes = _tiles("depth height width warps", (2, 4, 8, 4), (2, 2, 8, 4), (4, 4, 4, 4), (4, 4, 8, 8))
     tiles = [shape | block for shape in shapes for block in _grid(entries=(16, 32))]
-    yield Search("roi3d_tiles/nchw32", "roi_align_3d.*ratio2", "backward", tiles)
+    yield Search("roi3d_tiles/nchw32", "roi_align_3d", "backward", tiles)
 
 
 def _heads() -> Iterator[Search]:

@@ -191,8 +191,8 @@ def roi_align(
         # With a loop over the samples the geometry cannot be hoisted, so more channels must share each trip.
         return plan.add(_by_rows(settings(machine, "roi_rows", "looping"), shape, arguments))
     tuned = settings(machine, "roi_boxes", variant)
-    # The boxes kernel masks no load, so a bad box needs a first image to read.
-    if mode.taps == 2 and size(maps[0]) and tuned["enabled"]:
+    # The boxes kernel masks no load, so a bad box needs a first image to read. It numbers the boxes in int32.
+    if tuned["enabled"] and mode.taps == 2 and size(maps[0]) and shape[0] < 2**31:
         return _by_boxes(machine, tuned, shape, arguments, plan)
     return plan.add(_by_rows(settings(machine, "roi_rows", variant), shape, arguments))
 

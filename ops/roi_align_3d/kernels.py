@@ -172,6 +172,67 @@ def roi3d_gather_kernel(
 
 
 @triton.jit
+def roi3d_rows_kernel(
+    boxes: tl.tensor,
+    volume: tl.tensor,
+    out: tl.tensor,
+    scene: Scene,
+    channels: tl.tensor,
+    strides: Strides,
+    out_strides: Strides,
+    MODE: tl.constexpr,
+    BINS: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    first_program: tl.tensor,
+) -> None:
+    """Forward at ratio 2 on NCDHW: a program owns ROWS rows of bins, of all boxes end to end, and CHANNELS channels.
+
+    32 lanes hold the taps along x of 8 bins, so one load stays within one row of the volume. The geometry lies above
+    the loop over the channels, which go one at a time so that L1 holds what the rows share.
+    """
+    ACROSS: tl.constexpr = (BINS.width + 7) // 8
+    PARTS: tl.constexpr = BINS.depth * BINS.height * ACROSS
+    rows = as_index(scene.count, MODE) * PARTS
+    thread = tl.arange(0, ROWS * 32)  # with two axes, every pointer changes layout inside the loop
+    program, groups, lane = program_number(first_program), tl.cdiv(rows, ROWS), thread % 32
+    first, slot = program // groups * CHANNELS, program % groups * ROWS + thread // 32
+    flat = tl.minimum(slot, rows - 1)
+    row, part = flat // PARTS, (flat % PARTS).to(tl.int32)
+    bin_z, bin_y, bin_x = part // ACROSS // BINS.height, part // ACROSS % BINS.height, part % ACROSS * 8 + lane // 4
+    box = _read_box(boxes, scene, row, BINS, MODE)
+    depth, height, width = _size(scene, 0), _size(scene, 1), _size(scene, 2)
+    x = _sample(box.x, width, tl.minimum(bin_x, BINS.width - 1), lane % 4 // 2, MODE)
+    left, by_left = tap(x, width, 0, False, MODE)
+    right, by_right = tap(x, width, 1, False, MODE)
+    voxel_x, by_x = tl.where(lane % 2 == 0, left, right), tl.where(lane % 2 == 0, by_left, by_right)
+    plane = volume + _channel_offsets(strides, box.image, first, MODE)
+    voxels: tl.tuple = ()
+    weights: tl.tuple = ()
+    counts: tl.tuple = ()
+    for visit in tl.static_range(4):
+        z, y = _sample(box.z, depth, bin_z, visit // 2, MODE), _sample(box.y, height, bin_y, visit % 2, MODE)
+        counts += (box.live & (z.gain != 0) & (y.gain != 0) & (x.gain != 0),)
+        for corner in tl.static_range(4):
+            voxel_z, by_z = tap(z, depth, corner // 2, False, MODE)
+            voxel_y, by_y = tap(y, height, corner % 2, False, MODE)
+            voxels += (plane + _voxel_offsets(strides, voxel_z, voxel_y, voxel_x, MODE),)
+            weights += (by_z * by_y * by_x,)
+    place = row * out_strides.item + first * out_strides.channel + _bin_offsets(out_strides, bin_z, bin_y, bin_x, MODE)
+    inside = (slot < rows) & (bin_x < BINS.width) & (lane % 4 == 0)
+    for channel in tl.range(tl.minimum(CHANNELS, channels - first), loop_unroll_factor=1):
+        sums, shift = tl.where(box.good, 0.0, float("nan")).to(MODE.total), channel * as_index(strides.channel, MODE)
+        for visit in tl.static_range(4):
+            value = sums
+            for t in tl.static_range(4 * visit, 4 * visit + 4):
+                value = tl.fma(tl.load(voxels[t] + shift).to(MODE.total), weights[t], value)
+            sums = tl.where(counts[visit], value, sums)
+        for bit in tl.static_range(2):
+            sums += tl.gather(sums.reshape(ROWS, 32), (lane ^ (1 << bit)).reshape(ROWS, 32), 1).reshape(ROWS * 32)
+        tl.store(out + place + widened(channel, MODE.wide) * out_strides.channel, sums, inside)
+
+
+@triton.jit
 def _store_reach(
     place: tl.tensor,
     line: tl.tensor,

@@ -8,7 +8,15 @@ from ..launch import Launch, Machine, Plan, cdiv, float_parts, needs_wide_offset
 from ..primitive import Array, accumulator
 from ..roi_align.plan import mode_of, variant_of
 from ..tuning import settings
-from .kernels import Grid, Scene, Strides, roi3d_gather_kernel, roi3d_reach_kernel, roi3d_tiles_kernel
+from .kernels import (
+    Grid,
+    Scene,
+    Strides,
+    roi3d_gather_kernel,
+    roi3d_reach_kernel,
+    roi3d_rows_kernel,
+    roi3d_tiles_kernel,
+)
 from .spec import COLUMNS, BackwardOptions, Options, along, ncdhw
 
 BOXES = 128  # at a time, as a tile looks for those that touch it
@@ -48,16 +56,24 @@ def roi_align_3d(machine: Machine, options: Options, outputs: Sequence[Array], b
     (out,), bins = outputs, math.prod(options.bins)
     arguments = _shared(options, boxes, volume, out)
     arguments |= _volume(options, volume, arguments["MODE"].align)
-    tuned = settings(machine, "roi3d_gather", variant_of(arguments["MODE"], volume.dtype))
+    arguments |= {"out": out, "out_strides": Strides(*ncdhw(options, out.strides))}
+    mode, (depth, height, width) = arguments["MODE"], options.bins
+    variant = variant_of(mode, volume.dtype)
+    tuned = settings(machine, "roi3d_rows", variant)
+    # The rows kernel masks no load, so a bad box needs a first image to read. Narrow rows leave half its lanes idle.
+    suits = mode.unit_axis == "x" and mode.ratio == 2 and width > 4 and size(volume)
+    if suits and tuned["enabled"] and arguments["channels"] >= tuned["least_channels"]:
+        rows = tuned["warps"] * machine.warp_lanes // 32
+        groups = cdiv(boxes.shape[0] * depth * height * cdiv(width, 8), rows)
+        programs = groups * cdiv(arguments["channels"], tuned["channels"])
+        arguments |= {"ROWS": rows, "CHANNELS": tuned["channels"]}
+        launch = Launch(roi3d_rows_kernel, programs, arguments, outputs, tuned["warps"], fuse_multiply_add=False)
+        return Plan(outputs).add(launch)
+    tuned = settings(machine, "roi3d_gather", variant)
     entries = tuned["bins"] * tuned["channels"]  # few bins leave room for more channels, and the reverse
     channels = power_of_two(arguments["channels"], most=entries // power_of_two(bins, most=tuned["bins"]))
     block = power_of_two(bins, most=min(entries // channels, 32 * tuned["warps"]))
-    arguments |= {
-        "out": out,
-        "out_strides": Strides(*ncdhw(options, out.strides)),
-        "BLOCK": block,
-        "CHANNELS": channels,
-    }
+    arguments |= {"BLOCK": block, "CHANNELS": channels}
     programs = boxes.shape[0] * cdiv(bins, block) * cdiv(arguments["channels"], channels)
     launch = Launch(roi3d_gather_kernel, programs, arguments, outputs, tuned["warps"], fuse_multiply_add=False)
     return Plan(outputs).add(launch)

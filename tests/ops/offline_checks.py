@@ -17,7 +17,7 @@ from tests.support import switches
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import NchwJax, differentiate
 from tricaffe._tune.trial import planned
-from tricaffe.ops import launch, offline
+from tricaffe.ops import launch, offline, tuning
 from tricaffe.ops.launch import Machine
 
 # What a block may have. sm_80 stands for sm_86 and sm_89 too, and on AMD an eighth of the 64 kB is left as headroom.
@@ -85,8 +85,8 @@ def every_kernel(arch):
     )
     launches += [x for x in rare if _name(x) in ("label_cosine", "loss_prepare", "loss_boost")]
     others = [x for name in BY_NAME for x in _small(name, torch.float32, Machine(arch))]
-    with switches.roi_forward("ordered"):
-        others += _real("roi_align FPN 1024x7x7 NCHW float32", arch)
+    with switches.roi_forward("ordered"), tuning.overridden({"roi3d_rows": {"enabled": 1}}):
+        others += _real("roi_align FPN 1024x7x7 NCHW float32|roi_align_3d", arch)
     last = {_name(x): x for x in others + launches}
     sources = "".join(path.read_text() for path in Path(offline.__file__).parent.glob("*/*kernels.py"))
     assert set(last) == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))

@@ -1,6 +1,7 @@
 """RoIAlign for volumes, beyond what the property and contract suites check of every op."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import tricaffe.torch as tc
 from tests.support.cases import BY_NAME, CUBOIDS, uniform
 from tests.support.frontends import Largest, Torch, assert_close, differentiate, expected, jax_on, to_jax, to_torch
-from tests.support.switches import gpu_blocks
+from tests.support.switches import gpu_blocks, wide_offsets
 from tricaffe.ops import tuning
 from tricaffe.ops.roi_align_3d import formula
 from tricaffe.ops.roi_align_3d.spec import Options
@@ -33,6 +34,27 @@ def test_beyond_a_gpus_block_sizes(kernels, layout):
     x = uniform(1, 67, 3, 5, 9).float().contiguous(memory_format=layout)
     with gpu_blocks():
         Torch(kernels).check(pooling((3, 5, 5), 1.0, 1), [x, torch.tensor([[0, 0.3, 0.2, -0.4, 8.1, 4.4, 2.3]])])
+
+
+@pytest.mark.parametrize(("bins", "dtype"), [((1, 2, 5), torch.bfloat16), ((2, 1, 9), torch.float64)], ids=str)
+def test_the_rows_kernel(kernels, small_blocks, guarded, bins, dtype):
+    with wide_offsets() if dtype == torch.float64 else nullcontext():
+        Torch(kernels).check(pooling(bins, 0.5, 2, True), [uniform(2, 3, 5, 6, 11).to(dtype), CUBOIDS[:3]], 0)
+    assert guarded == ["roi3d_rows_kernel"]
+
+
+def test_the_rows_kernel_takes_nothing_from_off_the_volume(kernels, guarded, unchecked):
+    """A sample off the volume, and a bad box, load its first voxels. No other sample touches those."""
+    x = uniform(1, 16, 8, 8, 8)
+    spoiled = x.clone()
+    spoiled[:, :, :2] = spoiled[:, :, :, :2] = spoiled[..., :2] = math.nan
+    boxes = torch.tensor([[0, 3, 3, 3, 15, 14, 16], [0, -9, 3, 3, -4, 6, 6], [1, 3, 3, 3, 6, 6, 6]]).double()
+    call = pooling((2, 2, 5), 1.0, 2)
+    with tuning.overridden({"roi3d_rows": {"enabled": 1}}):
+        (out,), (no_images,) = (Torch(kernels).run(call, [y, boxes], 0) for y in (spoiled, spoiled[:0]))
+    assert_close(out[:2], *expected(call, [x, boxes[:2]], 0))
+    assert out[2].isnan().all() and no_images.isnan().all()
+    assert guarded == ["roi3d_rows_kernel", "roi3d_gather_kernel"]
 
 
 def test_more_boxes_than_a_tile_looks_at_in_one_go(kernels, monkeypatch, small_blocks):

@@ -140,6 +140,12 @@ def test_without_images_every_box_is_bad(kernels, unchecked):
     assert tc.roi_align(torch.ones(0, 2, 4, 4, device=kernels), BOXES.to(kernels), 2, 1.0, 2).isnan().all()
 
 
+def test_more_boxes_than_int32_can_number():
+    x, boxes = torch.ones(1, 1, 8, 8, device="meta"), torch.ones(2**31 + 5, 5, device="meta")
+    with pytest.raises(ValueError, match="too large for a GPU"):
+        planned(lambda: tc.roi_align(x, boxes, 1, 1.0, 2), Machine())
+
+
 @pytest.mark.parametrize(
     ("arch", "boxes", "channels", "options", "kernel"),
     [

@@ -37,6 +37,7 @@ def small_blocks():
     entries["loss"] = {"granule": 16, "most_classes": 48}
     entries["roi_rows"] = {"rows": 2, "channels": 4, "step": 2, "warps": 1}
     entries["roi_boxes"] = {"taps": 8, "channels": 2, "warps": 1}
+    entries["roi3d_rows"] = {"enabled": 1, "least_channels": 0, "channels": 2, "warps": 2}
     entries["roi_tiles"] = {"height": 4, "width": 8, "channels": 16, "entries": 16, "warps": 1}
     entries["roi3d_tiles"] = entries["roi_tiles"] | {"depth": 2}
     with (
