@@ -220,6 +220,7 @@ def roi3d_rows_kernel(
             weights += (by_z * by_y * by_x,)
     place = row * out_strides.item + first * out_strides.channel + _bin_offsets(out_strides, bin_z, bin_y, bin_x, MODE)
     inside = (slot < rows) & (bin_x < BINS.width) & (lane % 4 == 0)
+    out_step = widened(tl.zeros((), tl.int32), MODE.wide) + out_strides.channel
     for channel in tl.range(tl.minimum(CHANNELS, channels - first), loop_unroll_factor=1):
         sums, shift = tl.where(box.good, 0.0, float("nan")).to(MODE.total), channel * as_index(strides.channel, MODE)
         for visit in tl.static_range(4):
@@ -229,7 +230,7 @@ def roi3d_rows_kernel(
             sums = tl.where(counts[visit], value, sums)
         for bit in tl.static_range(2):
             sums += tl.gather(sums.reshape(ROWS, 32), (lane ^ (1 << bit)).reshape(ROWS, 32), 1).reshape(ROWS * 32)
-        tl.store(out + place + widened(channel, MODE.wide) * out_strides.channel, sums, inside)
+        tl.store(out + place + channel * out_step, sums, inside)
 
 
 @triton.jit
