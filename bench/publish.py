@@ -97,18 +97,12 @@ class Results:
 
     def cpu_summary(self) -> str:
         """The README's sentence on the CPU."""
-
-        def gain(pattern: str) -> str:
-            rows = [row for row in self.ours(pattern) if row["pass"] == "both"]
-            ratios = sorted(_ms(self.rows[row["case"], "both", "torchvision"]) / _ms(row) for row in rows)
-            ends = (f"{x:.0f}" if x >= 10 else f"{x:.1f}" for x in (ratios[0], ratios[-1]))
-            return " to ".join(dict.fromkeys(ends))
-
+        repeats = [Results(path) for path in sorted((store.RESULTS / "repeats").glob("pyramid-cpu-*.jsonl"))]
         return textwrap.fill(
             f"On a [CPU](docs/performance_cpu.md) ({self.head['hardware']}), RoIAlign is "
-            f"{gain('^roi_align P3[^ ]* 1024x')} times as fast as torchvision on one map, and "
-            f"{gain('^multiscale_roi_align FPN[^ ]* 1024x')} times on a feature pyramid "
-            "(1,024 boxes, forward and backward).",
+            f"{_gains('^roi_align P3[^ ]* 1024x', [self])} times as fast as torchvision on one map, and "
+            f"{_gains(' FPN ', repeats)} times on a feature pyramid, or {_gains(' FPN-spread ', repeats)} with boxes "
+            f"all over the images (1,024 boxes, forward and backward; the pyramid's range is over {len(repeats)} runs).",
             120,
         )
 
@@ -201,6 +195,17 @@ class Results:
         return [
             (label, row, peer) for label, row in found if row and store.clock(row) and (peer := self.best_peer(row))
         ]
+
+
+def _gains(pattern: str, runs: Sequence[Results]) -> str:
+    """The range of torchvision's time over ours, forward and backward."""
+    ratios = sorted(
+        _ms(run.rows[row["case"], "both", "torchvision"]) / _ms(row)
+        for run in runs
+        for row in run.ours(pattern)
+        if row["pass"] == "both"
+    )
+    return " to ".join(dict.fromkeys(f"{x:.0f}" if x >= 10 else f"{x:.1f}" for x in (ratios[0], ratios[-1])))
 
 
 def ahead_from(ratios: dict[str, float]) -> str:
