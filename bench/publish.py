@@ -102,7 +102,7 @@ class Results:
             f"On a [CPU](docs/performance_cpu.md) ({self.head['hardware']}), RoIAlign is "
             f"{_gains('^roi_align P3[^ ]* 1024x', [self])} times as fast as torchvision on one map, and "
             f"{_gains(' FPN ', repeats)} times on a feature pyramid, or {_gains(' FPN-spread ', repeats)} with boxes "
-            f"all over the images (1,024 boxes, forward and backward; the pyramid's range is over {len(repeats)} runs).",
+            f"all over the images (1,024 boxes, forward and backward; the pyramid in {len(repeats)} runs).",
             120,
         )
 
