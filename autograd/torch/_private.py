@@ -2,11 +2,11 @@
 
 import datetime
 import pkgutil
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-Kind = TypeVar("Kind", bound=type)
 Subclass = TypeVar("Subclass", bound=torch.Tensor)
 
 
@@ -57,20 +57,75 @@ def as_kind(kind: type[Subclass], x: torch.Tensor) -> Subclass:
     return torch.Tensor._make_subclass(kind, x) if x.is_sparse else x.as_subclass(kind)
 
 
-def coalesced(x: torch.Tensor, fewest_rows: int) -> torch.Tensor:
-    """For a sum of sparse gradients with rising rows. One alone needs no `coalesce`, which makes the host wait."""
+def flagged_coalesced(x: torch.Tensor, indices: torch.Tensor | None) -> torch.Tensor:
+    """`x.coalesce()`, without the wait for a GPU if its indices are these very ones, which are known to rise."""
     try:
-        return x._coalesced_(True) if x._nnz() == fewest_rows else x.coalesce()
+        own = x._indices()
+        known = indices is not None and (own.data_ptr(), own.shape) == (indices.data_ptr(), indices.shape)
+        return x._coalesced_(True) if known else x.coalesce()
     except AttributeError:
         return x.coalesce()
 
 
 def version_of(x: torch.Tensor) -> object:
     """It changes whenever `x` is written to. Without PyTorch's counter, it changes at every call."""
-    return getattr(x, "_version", object())
+    return None if x.is_inference() else getattr(x, "_version", object())
 
 
-def allow_in_foreach(kind: Kind) -> Kind:
-    """Otherwise one gradient of this type makes `clip_grad_norm_` take all gradients one at a time."""
-    (_find("torch.utils._foreach_utils:_foreach_supported_types") or []).append(kind)
-    return kind
+def allow_in_foreach(kind: type) -> None:
+    """Otherwise one tensor of this type makes clipping and the optimisers take all tensors one at a time."""
+    for module in ("torch.utils._foreach_utils", "torch.optim.optimizer"):
+        types = _find(f"{module}:_foreach_supported_types")
+        if types is not None and kind not in types:
+            types.append(kind)
+
+
+def keep_from_python_reducer(ddp: Any, ignored: Sequence[torch.Tensor]) -> None:
+    """DistributedDataParallel lists these before it takes in its model."""
+    ddp._module_parameters = [x for x in ddp._module_parameters if not any(x is y for y in ignored)]
+
+
+class Names(NamedTuple):
+    """Those of PyTorch's own operators that a sharded or sparse tensor must know."""
+
+    foreach: str = "_foreach_"  # what their names start with
+    fused: tuple[str, ...] = ("_fused_sgd_", "_fused_adam_", "_fused_adamw_", "_fused_adagrad_")
+    unscale: str = "_amp_foreach_non_finite_check_and_unscale_"
+    cast: str = "_to_copy"
+    reshape: str = "_unsafe_view"
+    any: str = "_is_any_true"  # which anomaly detection calls
+
+
+NAMES = Names()
+_make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
+_guard_storage = _find("torch._C:_set_storage_data_ptr_access_error_msg")
+
+
+def make_wrapper(kind: type[Subclass], shape: Sequence[int], like: torch.Tensor, message: str) -> Subclass:
+    """A tensor without data. Code that reads it without an operator raises `message`, and would otherwise crash."""
+    x = _make_wrapper(kind, shape, dtype=like.dtype, device=like.device)
+    storage = torch.Tensor.__torch_function__(torch.Tensor.untyped_storage, (torch.Tensor,), (x,))
+    _guard_storage(storage._cdata, message)
+    return x
+
+
+def check_wrappers() -> None:
+    """A sharded head is right only with all of these."""
+    needs = {"Tensor._make_wrapper_subclass": _make_wrapper, "_set_storage_data_ptr_access_error_msg": _guard_storage}
+    needs |= {name: _find(f"torch:{name}") for name in ("Tensor._version", "UntypedStorage._cdata")}
+    needs |= {name: _find(f"torch:ops.aten.{name}") for name in (NAMES.unscale, NAMES.cast)}
+    needs["OpOverload._schema"] = _find("torch:ops.aten.add.Tensor._schema")
+    if missing := [name for name, found in needs.items() if found is None]:
+        raise RuntimeError(f"a sharded head needs {', '.join(missing)}, which PyTorch {torch.__version__} lacks")
+
+
+def parameters_of(op: Any) -> dict[str, bool]:
+    """An operator's parameters in order, and whether it writes to each."""
+    return {x.name: bool(x.alias_info and x.alias_info.is_write) for x in op._schema.arguments}
+
+
+class Unscalable(torch.Tensor):
+    """A gradient scaler asks a sparse gradient for its values. This one takes the unscaling itself."""
+
+    def _values(self) -> torch.Tensor:
+        return self

@@ -17,6 +17,7 @@ from tricaffe.ops import checks
 from tricaffe.ops.arrays import CPU_ENTRIES, DEVICE_ENTRIES
 
 from ._framework import untraced
+from ._shards.wrapper import Wrapper
 
 __all__ = ["SGD", "AdamW"]
 Group = dict[str, Any]
@@ -82,7 +83,7 @@ class _ByRows(torch.optim.Optimizer):
         for parameter, grad, group in found:
             if not parameter.is_contiguous():
                 raise ValueError("a parameter with a sparse gradient must be contiguous")
-            if grad.sparse_dim() != 1:
+            if (grad := _own(grad)).sparse_dim() != 1:
                 raise ValueError(
                     f"a sparse gradient must be sparse in its rows alone, got {grad.sparse_dim()} such axes"
                 )
@@ -100,10 +101,16 @@ class _ByRows(torch.optim.Optimizer):
     def _update(self, sparse: list[tuple[Tensor, Tensor, Group]]) -> None:
         for parameter, grad, group in sparse:
             state, update = self._begin(parameter, group)
-            entries, grad = CPU_ENTRIES if parameter.is_cpu else DEVICE_ENTRIES, grad.coalesce()
+            entries, grad = CPU_ENTRIES if parameter.is_cpu else DEVICE_ENTRIES, _own(grad).coalesce()
             length = max(entries // max(parameter.shape[1:].numel(), 1), 1)
             method = _update_some if group["lazy"] else _update_all
-            method([parameter, *state], grad.indices()[0], grad.values().contiguous(), length, update)
+            tables = [parameter, *state]
+            method([*map(_own, tables)], grad.indices()[0], grad.values().contiguous(), length, update)
+            torch.autograd.graph.increment_version(tables)
+
+
+def _own(x: Tensor) -> Tensor:
+    return x.local if isinstance(x, Wrapper) else x
 
 
 def _update_some(tables: list[Tensor], rows: Tensor, grads: Tensor, length: int, update: Update) -> None:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import lightning
 import torch
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch.utils.data import DataLoader, TensorDataset
 
 import tricaffe.torch as tc
@@ -23,8 +24,8 @@ class Recogniser(lightning.LightningModule):
         super().__init__()
         self.backbone = torch.nn.Linear(FEATURES, EMBEDDING_SIZE)
 
-    def setup(self, stage: str) -> None:
-        """Lightning has made the process group by now."""
+    def configure_model(self) -> None:
+        """Lightning has made the process group by now. It may call this more than once."""
         if not hasattr(self, "head"):
             self.head = tc.nn.ShardedArcFaceLoss(CLASSES, EMBEDDING_SIZE, 0.3, scale=32.0, full_state_dict=True)
 
@@ -37,11 +38,23 @@ class Recogniser(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
 
 
+class BuildFirst(lightning.Callback):
+    """StochasticWeightAveraging copies the model before `configure_model`, and would never average the head."""
+
+    def setup(self, trainer: lightning.Trainer, model: lightning.LightningModule, stage: str) -> None:
+        model.configure_model()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--checkpoint", type=Path, required=True)
     parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--average", choices=("ema", "swa"), help="keep an average of the weights")
     args = parser.parse_args()
+    averaging = {
+        "ema": [WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))],
+        "swa": [BuildFirst(), StochasticWeightAveraging(swa_lrs=0.05, swa_epoch_start=2)],
+    }
     lightning.seed_everything(0)
     labels = torch.arange(480) % CLASSES
     data = TensorDataset(torch.randn(CLASSES, FEATURES)[labels] + 0.1 * torch.randn(len(labels), FEATURES), labels)
@@ -50,6 +63,7 @@ def main() -> None:
         devices=int(os.environ["LOCAL_WORLD_SIZE"]),
         max_epochs=args.epochs,
         gradient_clip_val=1.0,
+        callbacks=averaging.get(args.average),
         logger=False,
         enable_checkpointing=False,
     )

@@ -33,9 +33,11 @@ def launch(ranks, arguments, torchrun, environment, worker):
     return output
 
 
-def run_checks(worker, ranks, backend, directory, checks, torchrun=True, **environment):
-    """Returns the losses that the example printed, by step."""
-    output = launch(ranks, [backend, str(directory), *checks.split()], torchrun, environment, worker)
-    expected = {f"rank {rank} passed {name}" for rank in range(ranks) for name in checks.split()}
-    assert set(re.findall(r"rank \d+ passed \S+", output)) == expected
-    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss ([\d.]+)", output)}
+def run_checks(worker, ranks, backend, directory, checks, torchrun=False, **environment):
+    """Each check's output. Under torchrun they share processes; otherwise each forks its own, so all get a result."""
+    output = launch(ranks, [backend, str(directory), *checks], torchrun, environment, worker)
+    return {name: "".join(re.findall(rf"<{name}>(.*?)</{name}>", output, re.DOTALL)) or output for name in checks}
+
+
+def assert_passed(output, ranks, name):
+    assert set(re.findall(rf"rank (\d+) passed {name} ", output)) == set(map(str, range(ranks))), output

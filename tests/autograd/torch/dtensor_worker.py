@@ -286,13 +286,13 @@ class Checks:
         model = copy.deepcopy(plain)
         model.head = tc.nn.ShardedArcFaceLoss(7, 8, dtype=torch.float64)
         model.head.load_state_dict(plain.head.state_dict())
-        with pytest.raises(TypeError, match="ignored_params"):
+        with pytest.raises(RuntimeError, match="ignored_params"):
             fully_shard(copy.deepcopy(model), mesh=self.line)
         fully_shard(model, mesh=self.line, ignored_params={model.head.weight})
         plain(images, labels).backward()
         model(images[self.rows], labels[self.rows]).backward()
         assert_close(model.conv.weight.grad.full_tensor(), plain.conv.weight.grad, **EXACT)
-        assert_close(model.head.weight.grad, plain.head.weight.grad[self.rows], **EXACT)
+        assert_close(model.head.weight.grad.to_local(), plain.head.weight.grad[self.rows], **EXACT)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,23 @@ import sys
 
 import pytest
 
-from tests.support.ranks import run_checks
+from tests.support.ranks import assert_passed, run_checks
 
 WORKER = f"{__package__}.dtensor_worker"
+CHECKS = """placements unit_axes box_lists no_gather own_rows head errors second_derivatives compiled
+top_k sampled_curriculum ddp fsdp fsdp_beside_sharded_head"""
+
+
+@pytest.fixture(scope="module")
+def outputs(tmp_path_factory):
+    return run_checks(WORKER, 4, "gloo", tmp_path_factory.mktemp("ranks"), CHECKS.split(), CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.mark.slow
-def test_four_processes(tmp_path):
-    checks = "placements unit_axes box_lists no_gather own_rows head errors second_derivatives compiled"
-    checks += " top_k sampled_curriculum ddp fsdp fsdp_beside_sharded_head"
-    run_checks(WORKER, 4, "gloo", tmp_path, checks, torchrun=False, CUDA_VISIBLE_DEVICES="")
+@pytest.mark.xdist_group("dtensor worker")
+@pytest.mark.parametrize("check", CHECKS.split())
+def test_on_four_ranks(outputs, check):
+    assert_passed(outputs[check], 4, check)
 
 
 @pytest.mark.slow

@@ -181,6 +181,66 @@ def test_rows_that_come_twice_are_merged_whatever_was_sampled_last():
     assert head.weight.grad.values().tolist() == [[2] * 6] * 2
 
 
+def test_another_sparse_gradient_with_as_many_rows_is_not_taken_for_the_samples():
+    head = tc.nn.ArcFaceLoss(40, 6, sample_rate=0.1, sparse_grad=True, device=DEVICE)
+    optimizer, labels = tc.optim.SGD(head.parameters(), 1.0), torch.tensor([3, 3, 1, 3], device=DEVICE)
+    (loss := head(torch.randn(4, 6, device=DEVICE), labels)).backward()
+    assert len(head.weight.grad.values()) == len(labels) and loss.grad_fn  # whose graph keeps the hooks
+    optimizer.zero_grad()
+    wanted = head.weight.detach() - torch.bincount(labels, minlength=40)[:, None]
+    torch.nn.functional.embedding(labels, head.weight, sparse=True).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(head.weight.detach(), wanted)
+
+
+def test_a_step_inside_backward():
+    def loop(run):
+        optimizer = type(run.optimizer)([run.head.weight], 0.1)
+        run.head.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step() or optimizer.zero_grad())
+        run.train(range(3))
+
+    assert_same(loop, *SETTINGS[0])
+
+
+def test_loading_by_swapping(request):
+    def loop(run):
+        run.train([0]).optimizer.zero_grad()
+        run.head.load_state_dict({"weight": run.head.weight.detach() * 2})
+        run.loss(1).backward()
+        return clip_grad_norm_(run.parameters, 0.05)
+
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+    assert_same(loop, *SETTINGS[0])
+
+
+@pytest.mark.parametrize("order", [1, 2, math.inf])
+def test_the_norm_of_a_zeroed_gradient(order):
+    run = Run(True, *SETTINGS[0]).train([0])
+    run.optimizer.zero_grad(set_to_none=False)
+    assert clip_grad_norm_(run.parameters, 1.0, order) == 0
+
+
+def test_a_clamp_that_would_move_the_zeros_is_not_taken_for_clipping():
+    grad = Run(True, *SETTINGS[0]).train([0]).head.weight.grad
+    assert grad.clamp_(max=0.01, min=-0.01).values().abs().max() == 0.01
+    with pytest.raises(NotImplementedError):
+        grad.clamp_(min=0.1)
+
+
+def test_float16_gradients_add_up():
+    grads = []
+    for sparse in (True, False):
+        torch.manual_seed(0)
+        head = tc.nn.ArcFaceLoss(40, 6, scale=1.0, sample_rate=0.2, sparse_grad=sparse, device=DEVICE, dtype=torch.half)
+        torch.nn.init.normal_(head.weight)
+        batch = torch.randn(4, 6, device=DEVICE).half(), torch.arange(4, device=DEVICE)
+        for _ in range(3):
+            head(*batch).backward()
+        grads.append(head.weight.grad.to_dense())
+    torch.testing.assert_close(*grads, rtol=0, atol=2**-9 * grads[1].abs().max().item())
+
+
 def test_a_sample_of_every_class_is_sparse_too_and_hooks_run_once():
     run, calls = Run(True, *SETTINGS[0], rate=0.999), []
     torch.optim.SGD(run.parameters)  # which puts hooks around PyTorch's own step

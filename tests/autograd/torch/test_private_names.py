@@ -20,7 +20,8 @@ FORWARD_MODE = {
     "_after_autograd_keyset",
 }
 OTHERS = {"_get_backend", "_device_types", "_timeout", "_apply"}
-OTHERS |= {"_make_subclass", "_coalesced_", "_nnz", "_version", "_foreach_utils", "_foreach_supported_types"}
+OTHERS |= {"_make_subclass", "_coalesced_", "_version", "_indices"}
+OTHERS |= {"_make_wrapper_subclass", "_set_storage_data_ptr_access_error_msg", "_cdata", "_schema"}
 NAMED_TUPLES = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 
 

@@ -19,7 +19,7 @@ from ..._framework import XP, describe, untraced
 from ..._functions import autocast_type, cosine_top_k
 from .._base import MarginLayer
 from .curriculum import advance
-from .gradient import watch
+from .gradient import sparse_rows
 from .guards import register_hooks
 from .peers import Alone, Ranks
 from .sampling import Sample, checked_rate, sample_size, sampled
@@ -32,8 +32,8 @@ _FORM: dict[str, Any] = {
     "label_smoothing": 0.0,
     "reduction": "mean",
 }
-_NO_RULE: dict[str, Any] = {"inter_top_k": 0, "inter_margin": 0.06, "inter_filter": 0.0, "curriculum": None}
-_LATER = _NO_RULE | {"sample_rate": 1.0, "sparse_grad": False}
+NO_RULE: dict[str, Any] = {"inter_top_k": 0, "inter_margin": 0.06, "inter_filter": 0.0, "curriculum": None}
+_LATER = NO_RULE | {"sample_rate": 1.0, "sparse_grad": False}
 VALUES = (*margin_spec.PARAMETERS, "inter_margin", "curriculum")  # a call's numbers or tensors
 
 
@@ -68,8 +68,7 @@ class Head(MarginLayer):
         super().__init__(**options)
         self._fill_in()
         checks.within("embedding_size", checks.integer("embedding_size", self.embedding_size), 1, MOST_DEPTH)
-        rows = self._own_classes(checks.integer("num_classes", self.num_classes)) * self.sub_centers
-        weight = torch.empty(rows, self.embedding_size, device=device, dtype=dtype)
+        weight = self._new_weight(checks.integer("num_classes", self.num_classes), device, dtype)
         checks.dtype("weight", describe(weight))
         self.weight = torch.nn.Parameter(weight)
         if checks.flag("curricular", curricular):
@@ -84,7 +83,7 @@ class Head(MarginLayer):
         if name in _FORM:
             loss_spec.options(**_FORM | {name: value})
         elif name in ("inter_top_k", "inter_filter"):
-            head.rule(**_NO_RULE | {name: value})
+            head.rule(**NO_RULE | {name: value})
         elif name == "sample_rate":
             checked_rate(value)
         elif name == "sparse_grad" and checks.flag(name, value):
@@ -103,13 +102,9 @@ class Head(MarginLayer):
             setattr(self, name, _LATER[name])
         return missing
 
-    def _own_classes(self, classes: int) -> int:
-        """How many of them this device holds."""
+    def _new_weight(self, classes: int, device: torch.device | str | None, dtype: torch.dtype | None) -> Tensor:
         checks.within("num_classes", classes, 1, MOST_CENTRES // self.sub_centers)
-        return classes
-
-    def _generator(self) -> torch.Generator | None:
-        return None
+        return torch.empty(classes * self.sub_centers, self.embedding_size, device=device, dtype=dtype)
 
     def _moved(self, buffers: dict[str, Tensor]) -> None:
         if self.curricular and self.t.itemsize < 4:  # 16 bits would round most updates away
@@ -122,9 +117,9 @@ class Head(MarginLayer):
 
     def reset_parameters(self) -> None:
         """Draw the centres from N(0, 0.01²), as insightface does, and set `t` to 0 if there is one."""
-        torch.nn.init.normal_(self.weight, std=0.01, generator=self._generator())
+        torch.nn.init.normal_(self.weight, std=0.01)
         if self.curricular:
-            self.t.zero_()
+            torch.nn.init.zeros_(self.t)  # transformers keeps this from undoing what it has loaded
 
     def logits(self, embeddings: Tensor) -> Tensor:
         """Compute `scale` times the cosine to every class, with no margin.
@@ -224,9 +219,6 @@ class Head(MarginLayer):
         rule = self._rule(*values[3:])
         inputs, options = peers.gathered(inputs, options)
         inputs, sample = self._sampled(peers, inputs)
-        sparse = self.sparse_grad and sample.chosen is not None
-        if sparse or peers.group is not None:
-            watch(weight, peers.group, inputs.weight.shape[0] if sparse else None)
         if self.curricular and self.training:
             cosines, bounds = peers.label_cosines(inputs, self.sub_centers)
             counted = margin_spec.signed_labels(XP, inputs.labels, self.num_classes) >= 0
@@ -242,9 +234,11 @@ class Head(MarginLayer):
             return inputs, Sample(None, self.num_classes)
         labels, counts = peers.before_sampling(inputs, self.sub_centers)
         sizes = [sample_size(count, self.sample_rate, labels.shape[0]) for count in counts]
-        if self.sparse_grad and not inputs.weight.is_leaf:
+        if self.sparse_grad and (not self.weight.is_leaf or _dtensor.is_dtensor(self.weight)):
             raise TypeError("weight must be a plain parameter for sparse_grad=True, got a DTensor or a computed one")
-        if sizes[peers.index] == (0 if self.sparse_grad else counts[peers.index]):
+        if self.sparse_grad and not sizes[peers.index]:  # an empty shard's gradient must be sparse too
+            return inputs._replace(weight=sparse_rows(inputs.weight, labels[:0].long())), Sample(None, sum(sizes))
+        if not self.sparse_grad and sizes[peers.index] == counts[peers.index]:
             return inputs, Sample(None, sum(sizes))
         weight, labels, chosen = sampled(
             inputs.weight, labels, sizes[peers.index], self.sub_centers, peers.mesh, self.sparse_grad

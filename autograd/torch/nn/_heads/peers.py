@@ -17,14 +17,14 @@ from tricaffe.ops.margin_loss import head, shards
 from tricaffe.ops.margin_loss.spec import Inputs, Options
 
 from ..._framework import XP, describe, is_portable
-from .collectives import gather, gather_rows, to_owners
+from ..._shards.collectives import gather, gather_rows, to_owners
 from .sampling import Sample
 
 
 class Alone:
     """One device holds all classes. The ranks of a DTensor's `mesh` each repeat its work."""
 
-    index, group = 0, None
+    index = 0
 
     def __init__(self, mesh: Any) -> None:
         self.mesh = mesh

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from tricaffe.ops import checks
 
+from .gradient import sparse_rows
+
 
 class Sample(NamedTuple):
     chosen: Tensor | None  # this device's classes in use, rising; or None for all of them
@@ -43,5 +45,5 @@ def sampled(
     priority = priority.scatter(0, torch.where(here, labels, count), 2.0)
     chosen = priority[:count].topk(size, sorted=False).indices.sort().values
     rows = (chosen[:, None] * sub_centers + torch.arange(sub_centers, device=chosen.device)).flatten()
-    centres = torch.nn.functional.embedding(rows, weight, sparse=True) if sparse else weight.index_select(0, rows)
+    centres = sparse_rows(weight, rows) if sparse else weight.index_select(0, rows)
     return centres, torch.where(here, torch.searchsorted(chosen, labels.contiguous()), labels), chosen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # a PyTorch built without torch.distributed lacks its types
 
+import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -17,42 +18,56 @@ from tricaffe.ops.margin_loss import shards
 from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.ops.top_k import spec as top_k_spec
 
-from ..._dtensor import among, is_dtensor
+from ..._dtensor import among
 from ..._executor import common_device
 from ..._framework import XP, describe, untraced
-from .base import VALUES, Head
-from .collectives import Own, agree, gather_rows
-from .guards import adopt, check_distinct, enrol, fingerprint
-from .losses import ArcFaceLoss, CosFaceLoss
+from ..._private import allow_in_foreach, check_wrappers
+from ..._shards import state as stored
+from ..._shards.collectives import Own, agree, gather_rows
+from ..._shards.gathered import Gathered, Link
+from ..._shards.tensor import ShardedTensor, own_rows, shard_in_place
+from ..._shards.wrapper import Layout
+from .base import NO_RULE, VALUES, Head
+from .gradient import watch_sharded
+from .guards import adopt, check_distinct, fingerprint, register_hooks
+from .losses import ArcFaceLoss, CosFaceLoss, CurricularFaceLoss
 from .peers import Ranks
-from .state import Layout, Unsaved
 
 
 class Sharded(Head):
     """What a head gains when each rank holds some of its classes."""
 
-    __jit_unused_properties__ = ["curricular", "local_classes", "_group", "_layout"]  # noqa: RUF012
+    __jit_unused_properties__ = ["curricular", "local_classes", "_group"]  # noqa: RUF012
 
     if TYPE_CHECKING:  # hidden from TorchScript
         process_group: dist.ProcessGroup | None
         full_state_dict: bool
+        weight: Any
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(
                 f"{type(self).__name__} needs torch.distributed.init_process_group to be called first. "
-                "In Lightning, build it in setup(); with accelerate, after the Accelerator"
+                "In Lightning, build it in configure_model(), and have that called before StochasticWeightAveraging "
+                "copies the model. With accelerate or the Trainer, build it after the Accelerator or TrainingArguments"
             )
         if not ((group := arguments["process_group"]) is None or isinstance(group, dist.ProcessGroup)):
             raise TypeError(f"process_group must be a ProcessGroup that this rank is in, got {group!r}")
+        _prepare()
         options = {name: value for name, value in arguments.items() if name != "curricular"}
         Head.__init__(self, options, arguments.get("curricular", False))
         self._options = tuple(name for name in self._options if name != "process_group")
         self._hook_state_dict()
-        self._guard()
+        self._compared = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_unsaved": Unsaved() if self._split.size < self.num_classes else None}
+        return {name: value for name, value in super().__getstate__().items() if name != "_layout"}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Sharded:
+        """The copy is in the same process group."""
+        memo[id(self)], memo[id(self.process_group)] = type(self).__new__(type(self)), self.process_group
+        memo[id(self)].__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return memo[id(self)]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_twins" not in state:  # formats 1 and 2 had a class of their own
@@ -66,38 +81,43 @@ class Sharded(Head):
                 "_twins": twins,
                 "_place": state["_parameters"]["weight"].detach()[:0],
             }
-        super().__setstate__(state)
+        _prepare()
+        super().__setstate__({name: value for name, value in state.items() if name != "_unsaved"})
         if "_hooked" not in state:
             self._hook_state_dict()
-        self._guard()
+        if isinstance(self.weight, ShardedTensor):
+            self._layout = self.weight.sharding
+        else:  # a pickle holds a plain shard
+            self._layout = Layout(self.process_group, self._split, self.full_state_dict)
+            self._compared = False  # whether a call has found the ranks' shards to differ
+            shard_in_place(self.weight, self.weight.data, self._layout, self.num_classes * self.sub_centers)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and is_dtensor(value):  # FSDP would mix up the ranks' shards
-            raise TypeError("weight must be a plain tensor, got a DTensor; give it to fully_shard in ignored_params")
-        super().__setattr__(name, checks.flag(name, value) if name == "full_state_dict" else value)
+        if name == "weight" and isinstance(value, torch.nn.Parameter) and hasattr(self, "weight"):
+            rows = self.weight.adopted(value)  # which checks it
+            if rows is not value:
+                shard_in_place(value, rows.local, self._layout, len(rows))
+        elif name == "full_state_dict":
+            value = checks.flag(name, value)
+            if hasattr(self, "_layout"):
+                self._layout.full = value
+        super().__setattr__(name, value)
 
     def _hook_state_dict(self) -> None:
         self.register_state_dict_post_hook(_distribute_weight)
         self.register_load_state_dict_pre_hook(_take_own_shard)
         self._hooked = True
 
-    def _guard(self) -> None:
-        enrol(self)
-        self._compared = False  # whether a call has found the ranks' shards to differ
-
-    def _own_classes(self, classes: int) -> int:
+    def _new_weight(self, classes: int, device: torch.device | str | None, dtype: torch.dtype | None) -> Tensor:
         checks.within("num_classes", classes, 1, MOST_CENTRES // self.sub_centers * self._group.size())
         self._split = shards.Split(classes, -(-classes // self._group.size()))
-        return len(self.local_classes)
-
-    def _generator(self) -> torch.Generator | None:
-        """Ranks are often seeded alike, so each adds its rank to the seed of the draw."""
-        seed = int(torch.randint(2**62, (), device="cpu")) + self._group.rank()
-        return None if self.weight.is_meta else torch.Generator(self.weight.device).manual_seed(seed)
+        self._layout = Layout(self.process_group, self._split, self.full_state_dict)
+        local = torch.empty(len(self.local_classes) * self.sub_centers, self.embedding_size, device=device, dtype=dtype)
+        return ShardedTensor(local, self._layout, classes * self.sub_centers)
 
     @property
     def local_classes(self) -> range:
-        """The classes whose centres are this rank's `weight`."""
+        """The classes whose centres this rank holds, in `weight.to_local()`."""
         first = self._group.rank() * self._split.size
         return range(self.num_classes)[first : first + self._split.size]
 
@@ -105,10 +125,6 @@ class Sharded(Head):
     def _group(self) -> Any:
         """The default group is looked up each time, which keeps the module copyable."""
         return dist.group.WORLD if self.process_group is None else self.process_group
-
-    @property
-    def _layout(self) -> Layout:
-        return Layout(self._group, self._split, self.sub_centers, self.embedding_size, self.full_state_dict)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, curricular={self.curricular}, local_classes={self.local_classes}"
@@ -125,6 +141,23 @@ class Sharded(Head):
             raise ValueError("optimizer must hold this module's weight, got one that does not")
         adopt(optimizer)
 
+    def unsharded(self) -> Head:
+        """Gather all classes into the head for one device. Every rank must call it.
+
+        Returns:
+            A new head on the CPU, with this one's options, centres and mode.
+        """
+        options = {name: x for name, x in self._keywords().items() if name != "full_state_dict"}
+        options = {name: _on_the_cpu(x) if isinstance(x, Tensor) else x for name, x in options.items()}
+        kind: Callable[..., Head] = CosFaceLoss if isinstance(self, CosFaceLoss) else ArcFaceLoss
+        if self.curricular:
+            kind, options = CurricularFaceLoss, {name: x for name, x in options.items() if name not in NO_RULE}
+        head = kind(**options, device="meta", dtype=self.weight.dtype)
+        head.weight = torch.nn.Parameter(stored.gathered("unsharded", self.weight), self.weight.requires_grad)
+        if self.curricular:
+            head.t = _on_the_cpu(self.t)
+        return head.train(self.training)
+
     def top_k(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
         """Find the `k` nearest of all classes to each of this rank's rows. Every rank must call it.
 
@@ -139,7 +172,7 @@ class Sharded(Head):
         return untraced(self._top_k)(embeddings, k)
 
     def logits(self, embeddings: Tensor) -> Tensor:
-        """Raise, since no rank holds all classes. Load the state dict into a head for one device instead.
+        """Raise, since no rank holds all classes. Use `unsharded()` instead.
 
         Args:
             embeddings: Not used.
@@ -147,28 +180,33 @@ class Sharded(Head):
         Returns:
             Nothing.
         """
-        raise NotImplementedError("a sharded head has no logits: use top_k, or load its state into a one-device head")
+        raise NotImplementedError("a sharded head has no logits: use top_k, or unsharded()")
 
     def _runs_eagerly(self) -> bool:
         """The hosts' exchange cannot be traced."""
         return True
 
     def _run(self, embeddings: Tensor, labels: Tensor, values: list[Any], return_stats: bool) -> list[Tensor]:
-        peers = self._agreed(self._checked_loss, embeddings, labels, values, return_stats)
+        peers = self._agreed("forward", self._checked_loss, embeddings, labels, values, return_stats)
         options = self._checked_options(embeddings, return_stats)
-        return self._step(peers, options, embeddings, self.weight, labels, *values)
+        # A sample is a copy, so its backward does not need the weight to stay as it is.
+        rows = own_rows(weight := self.weight, must_stay=not (self.training and self.sample_rate < 1))
+        watch_sharded(weight, rows)
+        return self._step(peers, options, embeddings, rows, labels, *values)
 
     def _top_k(self, embeddings: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        peers = self._agreed(self._checked_top_k, embeddings, k)
+        peers = self._agreed("top_k or predict", self._checked_top_k, embeddings, k)
         embeddings = gather_rows(embeddings.detach(), self._group, peers.rows)
-        return shards.nearest(XP, peers.shard, embeddings, self.weight, top_k_spec.options(k, self.sub_centers))
+        return shards.nearest(XP, peers.shard, embeddings, self.weight.local, top_k_spec.options(k, self.sub_centers))
 
     def _stand_in(self, *arguments: Any) -> Tensor:
         """After the checks that every call needs: one class like the weight's, since a shard may have none."""
         if among(arguments):
             raise TypeError("a sharded head takes this rank's rows as plain tensors, got a DTensor: use to_local()")
-        checks.shape("weight", describe(self.weight), len(self.local_classes) * self.sub_centers, self.embedding_size)
-        return self.weight.new_empty(self.sub_centers, self.embedding_size)
+        if not isinstance(weight := self.weight, ShardedTensor):
+            raise TypeError("weight must be sharded, got a plain tensor: assign it to the head, or load a state dict")
+        checks.shape("weight", describe(weight.local), len(self.local_classes) * self.sub_centers, self.embedding_size)
+        return weight.local.new_empty(self.sub_centers, self.embedding_size)
 
     def _checked_loss(self, embeddings: Tensor, labels: Tensor, values: list[Any], stats: bool) -> dict[str, Any]:
         options, weight = self._checked_options(embeddings, False), self._stand_in(embeddings, labels, *values)
@@ -177,11 +215,7 @@ class Sharded(Head):
         common_device(PRIMITIVES["margin_cross_entropy"], inputs)
         if checks.value_checks_on(default=labels.is_cpu):
             margin_spec.verify_labels(np.from_dlpack(inputs.labels.cpu()), self.num_classes)
-        facts = {
-            "the call": "forward",
-            "the class": type(self).__name__,
-            "return_stats": checks.flag("return_stats", stats),
-        }
+        facts = {"the class": type(self).__name__, "return_stats": checks.flag("return_stats", stats)}
         facts |= self._keywords() | {"curricular": self.curricular, "training": self.training}
         facts |= {"embeddings": embeddings, "weight": weight.requires_grad_(self.weight.requires_grad)}
         return facts | {f"the call's {name}": value for name, value in zip(VALUES, values, strict=True)}
@@ -190,18 +224,18 @@ class Sharded(Head):
         options, weight = top_k_spec.options(k, self.sub_centers), self._stand_in(embeddings)
         top_k_spec.check_k(XP, options.k, self.num_classes)
         common_device(PRIMITIVES["cosine_top_k"], shards.checked_search(XP, embeddings, weight, options))
-        facts = {"the call": "top_k", "k": options.k, "num_classes": self.num_classes, "sub_centers": self.sub_centers}
+        facts = {"k": options.k, "num_classes": self.num_classes, "sub_centers": self.sub_centers}
         return facts | {"embeddings": embeddings.detach(), "weight": weight}
 
-    def _agreed(self, checked: Callable[..., dict[str, Any]], embeddings: Tensor, *arguments: Any) -> Ranks:
+    def _agreed(self, call: str, checked: Callable[..., dict[str, Any]], embeddings: Tensor, *arguments: Any) -> Ranks:
         """`checked` checks this rank's call, and gives what all ranks must have in common."""
         facts: dict[str, str] | Exception
         try:
             facts = {name: _described(x) for name, x in checked(embeddings, *arguments).items()}
-            own = Own(len(embeddings), 0 if self._compared else fingerprint(self.weight))
+            own = Own(len(embeddings), 0 if self._compared else fingerprint(self.weight.local))
         except (TypeError, ValueError) as error:
             facts, own = error, Own()
-        everyone = agree(self._group, facts, own)
+        everyone = agree(self._group, call, facts, own)
         check_distinct([x.fingerprint for x in everyone])
         self._compared = True
         return Ranks(self._group, self._split, [x.rows for x in everyone])
@@ -244,7 +278,8 @@ class ShardedArcFaceLoss(Sharded, ArcFaceLoss):
         dtype: The float type of `weight`.
 
     Attributes:
-        weight: This rank's centres, a parameter of shape `[len(local_classes) * sub_centers, embedding_size]`.
+        weight: The centres, a sharded parameter of shape `[num_classes * sub_centers, embedding_size]`. Its
+            `to_local()` gives this rank's rows, those of `local_classes`.
 
     Raises:
         RuntimeError: If `torch.distributed` has not been initialised.
@@ -321,7 +356,8 @@ class ShardedCosFaceLoss(Sharded, CosFaceLoss):
         dtype: The float type of `weight`.
 
     Attributes:
-        weight: This rank's centres, a parameter of shape `[len(local_classes) * sub_centers, embedding_size]`.
+        weight: The centres, a sharded parameter of shape `[num_classes * sub_centers, embedding_size]`. Its
+            `to_local()` gives this rank's rows, those of `local_classes`.
 
     Raises:
         RuntimeError: If `torch.distributed` has not been initialised.
@@ -362,14 +398,30 @@ class ShardedCosFaceLoss(Sharded, CosFaceLoss):
         Sharded.__init__(self, locals())
 
 
+def _prepare() -> None:
+    check_wrappers()
+    allow_in_foreach(ShardedTensor)
+    register_hooks()
+
+
+def _on_the_cpu(x: Tensor) -> Tensor:
+    copied = x.detach().to("cpu", copy=True)
+    return torch.nn.Parameter(copied, x.requires_grad) if isinstance(x, torch.nn.Parameter) else copied
+
+
 def _distribute_weight(head: Sharded, state: dict[str, Tensor], prefix: str, _: object) -> None:
-    if state[f"{prefix}weight"] is not head.weight:  # which it is under `keep_vars`
-        state[f"{prefix}weight"] = head._layout.saved(f"{prefix}weight", head.weight.detach())
+    if state.get(key := f"{prefix}weight", weight := head.weight) is weight:  # which it is under `keep_vars`
+        return
+    if not head.full_state_dict:
+        state[key] = stored.distributed(weight)
+        return
+    whole = stored.gathered(f"state_dict, for {key}", weight)
+    state[key] = whole if whole.is_meta else Gathered.of(whole, Link(whole, weight))
 
 
 def _take_own_shard(head: Sharded, state: dict[str, Tensor], prefix: str, *_: object) -> None:
     if isinstance(state.get(key := f"{prefix}weight"), Tensor):
-        state[key] = head._layout.local(key, state[key])
+        state[key] = stored.restored(key, state[key], head.weight)
 
 
 def _described(value: Any) -> str:

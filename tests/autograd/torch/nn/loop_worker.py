@@ -5,7 +5,6 @@ import copy
 import functools
 import io
 import math
-import pickle
 
 import pytest
 import torch
@@ -22,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import tricaffe.torch as tc
 
 from .sharded_head_worker import HeadChecks
-from .sharded_worker import DEPTH, run_ranks
+from .sharded_worker import DEPTH, local, run_ranks
 
 BATCH = 6  # in all, on two ranks as on three
 
@@ -154,8 +153,8 @@ class LoopChecks(HeadChecks):
 
         def norms(grad):
             found = grad.norm(), grad.detach().norm(2), torch.linalg.norm(grad), torch.linalg.vector_norm(grad)
-            assert grad.norm(math.inf) > 0 and len(grad.norm(dim=1)) == len(grad) and repr(grad)
-            assert type(copy.deepcopy(grad)) is type(pickle.loads(pickle.dumps(grad))) is type(grad + 1) is torch.Tensor
+            assert len(grad.norm(dim=1)) == len(grad) and repr(grad)
+            assert type(copy.deepcopy(grad)) is type(grad + 1) is type(grad)
             return [*found, get_total_norm([grad])]
 
         def log(run):
@@ -168,7 +167,7 @@ class LoopChecks(HeadChecks):
         self.same(ours, theirs)
         self.agree(*both)
         if self.ranks > 1:
-            with pytest.raises(ValueError, match=r"the call must be the same.*a gradient's 1-norm"):
+            with pytest.raises(ValueError, match=r"the call must be the same.*a 1-norm of a sharded tensor"):
                 get_total_norm([both[1].head.weight.grad], 1) if self.rank == 0 else both[1].loss(0)
 
     def loss_scaling(self):
@@ -187,7 +186,7 @@ class LoopChecks(HeadChecks):
                     run.optimizer.zero_grad()
                     scaler.scale(run.loss(step)).backward()
                     if step == 1 and run.head.num_classes - 1 in getattr(run.head, "local_classes", range(99)):
-                        run.head.weight.grad[-1, 0] = math.inf
+                        local(run.head.weight.grad)[-1, 0] = math.inf
                     if clip:
                         scaler.unscale_(run.optimizer)
                         clip_grad_norm_(run.parameters, 0.1)
@@ -223,9 +222,9 @@ class LoopChecks(HeadChecks):
                     for part in range(1 + step % 2):
                         scaler.scale(run.loss(step + part)).backward()
                     grad = run.head.weight.grad
-                    assert grad.is_sparse == (options["sparse_grad"] and len(grad) > 0)
+                    assert grad.is_sparse == options["sparse_grad"]
                     if step == 1 and self.rank == 0:
-                        (grad.values() if grad.is_sparse else grad)[0, 0] = math.inf
+                        (local(grad).values() if grad.is_sparse else local(grad))[0, 0] = math.inf
                     scaler.unscale_(run.optimizer)
                     clip_grad_norm_(run.parameters, 0.1, (2, 2, 1, 2)[step])
                     assert step != 3 or self.rank != 0 or 0 < grad.norm() <= 0.1
@@ -239,7 +238,7 @@ class LoopChecks(HeadChecks):
                 }
                 for run in both
             ]
-            assert_close(*[[run.head.weight.cpu(), run.model.backbone.weight.cpu()] for run in both])
+            assert_close(*[[local(run.head.weight).cpu(), run.model.backbone.weight.cpu()] for run in both])
             assert_close(*moments)
 
     def checkpointed_activations(self):
@@ -274,9 +273,8 @@ class LoopChecks(HeadChecks):
             elif number:
                 dcp.save(state, checkpoint_id=self.directory / f"loop{number}")
             else:
-                dcp.async_save(
-                    state, checkpoint_id=self.directory / f"loop{number}", process_group=dist.new_group(backend="gloo")
-                ).result()
+                options = {"checkpoint_id": self.directory / "loop0", "process_group": dist.new_group(backend="gloo")}
+                dcp.async_save(state, **options).result()
             self.agree(plain, ours)
 
     def stop(self):
@@ -321,8 +319,16 @@ class LoopChecks(HeadChecks):
         plain.train(range(3))
         ours.train(range(2))
         weights, moments = ours.model.state_dict(), ours.optimizer.state_dict()
-        for shard in (ours.head, ours.model, weights, moments, {name: x.cpu().clone() for name, x in weights.items()}):
-            with pytest.raises(RuntimeError, match=r"torch\.distributed\.checkpoint.*full_state_dict=True"):
+        for shard in (
+            ours.head,
+            ours.model,
+            ours.optimizer,
+            ours.head.weight.grad,
+            weights,
+            moments,
+            {name: x.cpu().clone() for name, x in weights.items()},
+        ):
+            with pytest.raises(RuntimeError, match=r"torch\.distributed\.checkpoint.*full_state_dict=True.*incomplete"):
                 torch.save(copy.deepcopy(shard), io.BytesIO())
 
         # Earlier releases let each rank save its own file, whose momentum was a DTensor or else plain.

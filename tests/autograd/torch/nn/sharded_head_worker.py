@@ -1,5 +1,6 @@
 """sharded_worker.py's checks, and those of what a recipe needs around the loss. These compare with reference.py."""
 
+import copy
 import math
 import os
 from unittest import mock
@@ -149,14 +150,20 @@ class HeadChecks(Checks):
             loss()
 
     def lost_shards(self):
+        """Formats 1 and 2 pickled a plain shard. Each rank must load its own."""
         embeddings, weight, labels = self.problem(6 * self.ranks)
-        broadcast, batch = self.head(weight), (self.own(embeddings), self.own(labels))
-        dist.broadcast(broadcast.weight.detach(), 0)
-        for call in (lambda: broadcast(*batch), lambda: broadcast.predict(batch[0])):
+        head, batch = self.head(weight), (self.own(embeddings), self.own(labels))
+
+        def loaded(rows):
+            state = copy.deepcopy(head).__getstate__()
+            state["_parameters"]["weight"] = torch.nn.Parameter(rows.detach().to(self.device))
+            (old := ShardedArcFaceLoss.__new__(ShardedArcFaceLoss)).__setstate__(state)
+            return old
+
+        self.same(loaded(self.shard(head, weight))(*batch), head(*batch).cpu())
+        for call in (lambda x: x(*batch), lambda x: x.predict(batch[0])):
             with pytest.raises(ValueError, match="the same centres on ranks 0 and 1"):
-                call()
-        broadcast.reset_parameters()
-        assert broadcast(*batch).isfinite()
+                call(loaded(weight[:6]))
 
     def no_waiting_with_options(self):
         embeddings, weight, labels = self.problem(200 * self.ranks)

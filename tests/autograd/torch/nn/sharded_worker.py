@@ -10,6 +10,7 @@ import math
 import os
 import runpy
 import sys
+import tempfile
 import time
 from pathlib import Path
 from unittest import mock
@@ -25,6 +26,7 @@ from torch.testing import assert_close
 
 from bench.gpu import cuda
 from tests.support.pages import ROOT
+from tricaffe.torch._shards.tensor import ShardedTensor
 from tricaffe.torch.nn import ShardedArcFaceLoss
 
 EXAMPLE = ROOT / "docs" / "examples" / "sharded_training.py"
@@ -63,8 +65,12 @@ def plain_loss(
     )
 
 
+def local(x):
+    return x.to_local() if isinstance(x, ShardedTensor) else x
+
+
 def relative_error(actual, expected):
-    return float((actual.detach().cpu().double() - expected.detach()).norm() / expected.detach().norm())
+    return float((local(actual).detach().cpu().double() - expected.detach()).norm() / expected.detach().norm())
 
 
 class Checks:
@@ -98,11 +104,11 @@ class Checks:
         return whole[head.local_classes.start * head.sub_centers : head.local_classes.stop * head.sub_centers]
 
     def same(self, actual, expected):
-        assert_close(actual.cpu(), expected, **EXACT)
+        assert_close(local(actual).cpu(), expected, **EXACT)
 
     def whole(self, head, rows):
         parts = [None] * self.ranks
-        dist.all_gather_object(parts, rows.detach().cpu(), self.group)
+        dist.all_gather_object(parts, local(rows).detach().cpu(), self.group)
         return torch.cat(parts)
 
     def compare(self, classes, **options):
@@ -360,30 +366,44 @@ class Checks:
         cuda.set_sync_debug_mode("default")
 
 
-def main(make_checks, backend, directory, *names):
+def say(text):
+    os.write(1, f"{text}\n".encode())
+
+
+def main(rank, make_checks, backend, directory, names, store=None):
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if backend == "nccl" else torch.device("cpu")
     if backend == "nccl":
         torch.cuda.set_device(device)
-    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=120))
+    os.environ["RANK"], ranks = str(rank), int(os.environ["WORLD_SIZE"])
+    dist.init_process_group(backend, store, datetime.timedelta(seconds=120), ranks, rank)
     checks = make_checks(device, Path(directory))
     for name in names:
         start = time.monotonic()
         getattr(checks, name)()
-        os.write(1, f"rank {checks.rank} passed {name} in {time.monotonic() - start:.1f} s\n".encode())
+        sys.stdout.flush()
+        say(f"rank {rank} passed {name} in {time.monotonic() - start:.1f} s")
     dist.barrier()
     dist.destroy_process_group()
 
 
-def forked(rank, make_checks):
-    os.environ["RANK"] = str(rank)
-    main(make_checks, *sys.argv[1:])
-
-
 def run_ranks(make_checks):
+    backend, directory, *names = sys.argv[1:]
     if "RANK" in os.environ:
-        main(make_checks, *sys.argv[1:])
-    else:  # imports take longer than the checks, and forked ranks share them
-        importlib.import_module("torch._dynamo")
-        torch.multiprocessing.start_processes(
-            forked, (make_checks,), nprocs=int(os.environ["WORLD_SIZE"]), daemon=True, start_method="fork"
-        )
+        main(int(os.environ["RANK"]), make_checks, backend, directory, names)
+        return
+    for module in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"):
+        importlib.import_module(module)  # imports take longer than the checks, and forked ranks share them
+    for name in names:
+        say(f"<{name}>")
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = make_checks, backend, directory, [name], f"file://{folder}/store"
+            try:
+                torch.multiprocessing.start_processes(
+                    main, arguments, int(os.environ["WORLD_SIZE"]), start_method="fork"
+                )
+            except (
+                torch.multiprocessing.ProcessRaisedException,
+                torch.multiprocessing.ProcessExitedException,
+            ) as error:
+                say(error)
+        say(f"</{name}>")

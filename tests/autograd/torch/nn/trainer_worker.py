@@ -1,48 +1,85 @@
 """`trainer_worker.py LIBRARY DIRECTORY`, under torchrun: the library's example, with and without a stop."""
 
 import functools
-import runpy
+import importlib
 import sys
 from pathlib import Path
 from unittest import mock
 
 import torch
+from safetensors.torch import load_file, save_file
 
 import tricaffe.torch as tc
-from tests.support.pages import ROOT
 
 
-def train(library, checkpoint, epochs, kind=lambda sharded, plain: sharded):
-    """Returns the saved weights. `kind` picks the head's class. Every head starts with the same centres."""
+def example(library):
+    return importlib.import_module(f"docs.examples.{library}_training")
+
+
+def train(library, checkpoint, epochs, *flags, kind=lambda sharded, plain: sharded):
+    """Returns what was saved. `kind` picks the head's class. Every head starts with the same centres."""
 
     def build(sharded, plain, classes, size, *args, **options):
-        start = {"weight": torch.randn(classes, size, generator=torch.Generator().manual_seed(1))}
+        start = {"weight": torch.randn(classes, size, generator=torch.Generator().manual_seed(1), device="cpu")}
         head = kind(functools.partial(sharded, full_state_dict=options.pop("full_state_dict")), plain)(
             classes, size, *args, **options
         )
-        head.load_state_dict(start)
+        if not head.weight.is_meta:  # as it is in `from_pretrained`
+            head.load_state_dict(start)
+            head._is_hf_initialized = True
+            torch.manual_seed(2)  # the two kinds draw differently, and transformers draws the backbone next
         return head
 
     pairs = {f"Sharded{name}": getattr(tc.nn, name) for name in ("ArcFaceLoss", "CosFaceLoss")}
     heads = {name: functools.partial(build, getattr(tc.nn, name), plain) for name, plain in pairs.items()}
     with (
-        mock.patch.object(sys, "argv", ["", f"--checkpoint={checkpoint}", f"--epochs={epochs}"]),
+        mock.patch.object(sys, "argv", ["", f"--checkpoint={checkpoint}", f"--epochs={epochs}", *flags]),
         mock.patch.multiple(tc.nn, **heads),
     ):
-        runpy.run_path(str(ROOT / "docs" / "examples" / f"{library}_training.py"), run_name="__main__")
+        example(library).main()
     if library == "lightning":
         return torch.load(checkpoint)["state_dict"]
-    from safetensors.torch import load_file
+    return load_file(checkpoint / (str(epochs) if library == "accelerate" else "") / "model.safetensors")
 
-    return load_file(checkpoint / str(epochs) / "model.safetensors")
+
+def whole(_, plain):
+    return plain
+
+
+def averages(directory):
+    """The head is in the copy that each callback averages."""
+    last = train("lightning", directory / "last", 3)
+    for kind in ("ema", "swa"):
+        averaged = train("lightning", directory / kind, 3, f"--average={kind}")
+        wanted = train("lightning", directory / f"whole {kind}", 3, f"--average={kind}", kind=whole)
+        torch.testing.assert_close(averaged, wanted)
+        assert not torch.allclose(averaged["head.weight"], last["head.weight"], atol=1e-3)
+    copied = torch.load(directory / "swa")["callbacks"]["StochasticWeightAveraging"]["average_model_state"]
+    torch.testing.assert_close(copied["head.weight"], averaged["head.weight"])
+
+
+def pretrained(checkpoint, weights):
+    """A head that was saved comes back, and one that was not is drawn anew."""
+    load = example("transformers").Recogniser.from_pretrained
+    torch.testing.assert_close(load(checkpoint).head.unsharded().weight.detach(), weights["head.weight"])
+    torch.distributed.barrier()
+    if torch.distributed.get_rank() == 0:
+        save_file({name: x for name, x in weights.items() if "head" not in name}, checkpoint / "model.safetensors")
+    torch.distributed.barrier()
+    centres = load(checkpoint).head.unsharded().weight
+    assert len(centres.unique(dim=0)) == len(centres) and 0.009 < centres.std() < 0.011
 
 
 def main(library, directory):
     unbroken = train(library, directory / "unbroken", 2)
-    stopped = train(library, directory / "stopped", 1)
+    stopped = {name: x.clone() for name, x in train(library, directory / "stopped", 1).items()}
     assert not torch.allclose(stopped["head.weight"], unbroken["head.weight"], atol=1e-3)
     torch.testing.assert_close(train(library, directory / "stopped", 2), unbroken, rtol=0, atol=0)
-    torch.testing.assert_close(train(library, directory / "whole", 2, lambda _, plain: plain), unbroken)
+    torch.testing.assert_close(train(library, directory / "whole", 2, kind=whole), unbroken)
+    if library == "lightning":
+        averages(directory)
+    if library == "transformers":
+        pretrained(directory / "stopped", unbroken)
     print(f"rank {torch.distributed.get_rank()} passed")
 
 

@@ -1,4 +1,4 @@
-"""What the sharded loss sends between ranks."""
+"""What a sharded head sends between ranks."""
 
 from __future__ import annotations  # a PyTorch built without torch.distributed lacks its types
 
@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from ..._private import timeout_of
+from .._private import timeout_of
 
 _HOSTS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
+_OWN_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
 def _hosts(group: Any) -> Any:
@@ -29,11 +30,31 @@ def _hosts(group: Any) -> Any:
     return _HOSTS[group]
 
 
+def _own_group(group: Any, x: Tensor) -> Any:
+    """The group that carries `x`. In DDP's own, its collectives and ours may come in different orders on two ranks.
+
+    Only a group of all ranks can make another. So on a GPU, a smaller one must serve as it is.
+    """
+    if group.size() == 1:
+        return group
+    if x.is_cpu:
+        return _hosts(group)
+    if dist.get_process_group_ranks(group) != list(range(dist.get_world_size())):
+        return group
+    if group not in _OWN_GROUPS:
+        backend = None if group is dist.group.WORLD else dist.get_backend(group)
+        _OWN_GROUPS[group] = dist.new_group(timeout=timeout_of(group), backend=backend)
+    return _OWN_GROUPS[group]
+
+
 class Own(NamedTuple):
     """What a rank tells the others, and need not have in common with them. Neither is negative."""
 
     rows: int = 0
     fingerprint: int = 0
+
+
+NOTHING = Own()
 
 
 def digest(data: bytes) -> int:
@@ -43,7 +64,7 @@ def digest(data: bytes) -> int:
 def _from_every_rank(hosts: Any, value: Any, numbers: Own) -> tuple[list[Any], list[Own]]:
     """When all values are equal, as they nearly always are, only a digest is sent, in one message with the numbers."""
     text = json.dumps(value).encode()
-    slots = [x for rank in range(hosts.size()) for x in (numbers if rank == hosts.rank() else Own())]
+    slots = [x for rank in range(hosts.size()) for x in (numbers if rank == hosts.rank() else NOTHING)]
     largest = torch.tensor([digest(text), -digest(text), len(text), *slots], device="cpu")
     hosts.allreduce(largest, dist.ReduceOp.MAX).wait()
     high, minus_low, length = largest[:3].tolist()
@@ -56,10 +77,18 @@ def _from_every_rank(hosts: Any, value: Any, numbers: Own) -> tuple[list[Any], l
     return [json.loads(bytes(x.tolist())) for x in texts], everyones
 
 
-def agree(group: dist.ProcessGroup, facts: dict[str, str] | Exception, numbers: Own) -> list[Own]:
-    """Raise on every rank, unless all hold the same facts. A rank whose own checks failed passes its error."""
-    own = facts if isinstance(facts, dict) else f"{type(facts).__name__}: {facts}"
-    everyone, everyones_numbers = _from_every_rank(_hosts(group), own, numbers)
+def agree(
+    group: dist.ProcessGroup, call: str, facts: dict[str, str] | Exception | None = None, numbers: Own = NOTHING
+) -> list[Own]:
+    """Raise on every rank, unless all make this call with the same facts. One whose checks failed passes its error."""
+    own = f"{type(facts).__name__}: {facts}" if isinstance(facts, Exception) else {"the call": call, **(facts or {})}
+    try:
+        everyone, everyones_numbers = _from_every_rank(_hosts(group), own, numbers)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"rank {group.rank()} waited in vain for the others in {call}. With a sharded head, every rank must make "
+            "that call, even if only one needs the result"
+        ) from error
     if isinstance(facts, Exception):
         raise facts
     for rank, theirs in enumerate(everyone):
@@ -91,7 +120,9 @@ class _Gather(torch.autograd.Function):
         ctx.group, ctx.factor, ctx.shape = group, factor, x.shape
         whole = x.new_empty((group.size() * len(x), *x.shape[1:]))
         if x.numel():
-            _collective("all_gather_single", "all_gather_into_tensor")(whole, x.contiguous(), group=group)
+            _collective("all_gather_single", "all_gather_into_tensor")(
+                whole, x.contiguous(), group=_own_group(group, x)
+            )
         return whole
 
     @staticmethod
@@ -99,7 +130,9 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         own = grad.new_empty(ctx.shape)
         if own.numel():
-            _collective("reduce_scatter_single", "reduce_scatter_tensor")(own, grad.contiguous(), group=ctx.group)
+            _collective("reduce_scatter_single", "reduce_scatter_tensor")(
+                own, grad.contiguous(), group=_own_group(ctx.group, grad)
+            )
         return own.mul_(ctx.factor), None, None
 
 
@@ -122,5 +155,5 @@ def to_owners(x: Tensor, group: dist.ProcessGroup, rows: Sequence[int]) -> Tenso
     ranks, own = len(rows), rows[group.rank()]
     parts = x.new_empty((ranks * own, *x.shape[1:]))
     if x.numel():
-        dist.all_to_all_single(parts, x.contiguous(), [own] * ranks, list(rows), group=group)
+        dist.all_to_all_single(parts, x.contiguous(), [own] * ranks, list(rows), group=_own_group(group, x))
     return parts.unflatten(0, (ranks, own))
