@@ -24,7 +24,7 @@ def _buckets(xp: Arrays, options: Options, x: Tensor) -> Tensor:
     bucket = xp.cast(xp.np.zeros_like(x), "int32")
     for halving in reversed(range(_halvings(options))):
         step = 2**halving
-        bucket += xp.cast(x >= xp.take(edges[step:], bucket), "int32") * step
+        bucket += xp.cast(xp.take(edges[step:], bucket) <= x, "int32") * step  # OpenVINO's >= holds for a NaN
     return bucket
 
 

@@ -140,6 +140,15 @@ def test_streaming_ops(dynamo):
         check(exported, streaming, streaming_inputs(*sizes))
 
 
+@both_exporters
+def test_buckets_of_values_that_are_not_finite(dynamo):
+    def buckets(api, x):
+        return {"buckets": api.bucket_one_hot(x, 3)}
+
+    x = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.9, 0.0]).repeat(8)
+    check(Exported(Calls(buckets), [x], [(0,)], dynamo), buckets, [x])
+
+
 class Logits(torch.nn.Module):
     def __init__(self):
         super().__init__()
