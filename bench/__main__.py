@@ -11,12 +11,13 @@ import torch
 from tqdm import tqdm
 
 from tricaffe.__main__ import main as tricaffe_main
-from tricaffe.ops import tuning, tuning_file
+from tricaffe.ops import tuning_file
 from tricaffe.ops.launch import Machine
 
 from . import gpu, store, suite_run
 from .cases import SUITES, Case, suite
 
+TABLE = store.ROOT / "ops" / "tuning.json"
 COMMANDS = {
     "run": "check and time the cases, and store the results",
     "report": "registers, spills, shared memory and access widths on sm_90; needs no GPU",
@@ -110,12 +111,12 @@ def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
 
 def adopt(path: Path) -> None:
     """Make a tuner's file part of the built-in table."""
-    tuned, table = tuning_file.read(path), json.loads(tuning.PATH.read_text())
+    tuned, table = tuning_file.read(path), json.loads(TABLE.read_text())
     for key, entry in tuned.entries.items():
         if entry:
             section = table.setdefault(tuned.arch, {})
             section[key] = section.get(key, {}) | entry
-    tuning.PATH.write_text(tuning_file.formatted(table))
+    TABLE.write_text(tuning_file.formatted(table))
 
 
 def main() -> int:

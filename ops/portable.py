@@ -40,3 +40,13 @@ def portable() -> Iterator[None]:
             yield
     finally:
         SWITCH.on = before
+
+
+@contextmanager
+def as_ops() -> Iterator[None]:
+    """For the derivatives of a call that was made outside `portable()`. They are ops, as the call was."""
+    before, SWITCH.on = SWITCH.on, False
+    try:
+        yield
+    finally:
+        SWITCH.on = before

@@ -4,14 +4,13 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from importlib import resources
 
 from .launch import Machine
 from .primitive import Primitive
 from .tuning_file import VARIABLE, Entries, named_by_user
 
-PATH = Path(__file__).with_name("tuning.json")
-TABLE: dict[str, Entries] = json.loads(PATH.read_text())
+TABLE: dict[str, Entries] = json.loads(resources.files(__package__).joinpath("tuning.json").read_text())
 
 _ITEM_SIZES = ("2", "4", "8")
 _LAYOUTS = ("nchw16", "nchw32", "nhwc16", "nhwc32", "float64")

@@ -1,6 +1,7 @@
 """The package as a user gets it: built, installed outside the checkout, and beside only some of its dependencies."""
 
 import ast
+import compileall
 import graphlib
 import os
 import shutil
@@ -184,6 +185,23 @@ def test_front_ends_run(from_wheel, frameworks, hidden, interpret):
     code = MODEL + "".join(FRONT_ENDS[name] for name in frameworks)
     code += "assert all(abs(x).max() > 1e-3 and np.allclose(x, results[0], atol=1e-5) for x in results), results\n"
     run_in(from_wheel, code, hidden, TRITON_INTERPRET=interpret, JAX_PLATFORMS="cpu")
+
+
+@pytest.mark.parametrize("form", ["zipped", "without sources"])
+def test_a_frozen_copy_pools_on_a_cpu(wheel, from_wheel, tmp_path, form):
+    site = shutil.copy(wheel, tmp_path / "site.zip")
+    if form == "without sources":
+        site = shutil.copytree(from_wheel, tmp_path / "site")
+        compileall.compile_dir(site, legacy=True, quiet=1)
+        for path in site.rglob("*.py"):
+            path.unlink()
+    code = """
+import warnings, torch, tricaffe.ops.tuning, tricaffe.torch as tc
+
+warnings.filterwarnings("error", "tricaffe cannot load Numba")
+assert tc.roi_align(torch.ones(1, 1, 4, 4), torch.tensor([[0.0, 0, 0, 2, 2]]), 1).item() == 1
+"""
+    run_in(site, code)
 
 
 def test_the_tuner_needs_only_the_torch_extra(from_wheel):

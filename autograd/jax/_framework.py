@@ -137,6 +137,7 @@ class _Op:
         kept = self.primitive.kept(params["options"], known, outputs)
         return Call([_describe(x) for x in inputs], *kept, params["options"])
 
+    @portable.as_ops()
     def _jvp(self, args: Sequence[Tensor], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
         if self.primitive.jvp is None:
             raise NotImplementedError(f"{self.primitive.name} has no forward mode and no second derivative")
@@ -148,6 +149,7 @@ class _Op:
             for x, y in zip(results, outputs, strict=False)
         ]
 
+    @portable.as_ops()
     def _vjp(self, call: Call, needs: Sequence[bool], grads: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
         grads = _dense(grads)
         if all(grad is None for grad in grads):

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from tricaffe.ops.portable import as_ops
 from tricaffe.ops.primitive import AnyOptions, Call, Primitive
 
 from ._framework import XP, Caller, Inputs, describe
@@ -57,7 +58,9 @@ def _gradients(ctx: Any, needs: Sequence[bool], grads: Inputs) -> Inputs:
     """Autograd itself casts each to its input's type, and moves a scalar's to its device."""
     if all(grad is None for grad in grads):
         return [None] * len(needs)
-    results = ctx.primitive.vjp(XP, _call(ctx, ctx.saved_tensors), needs, *grads)
+    call = _call(ctx, ctx.saved_tensors)  # which may repeat a checkpointed forward
+    with as_ops():
+        results = ctx.primitive.vjp(XP, call, needs, *grads)
     return [x if need else None for x, need in zip(results, needs, strict=True)]
 
 

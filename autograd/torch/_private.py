@@ -129,3 +129,18 @@ class Unscalable(torch.Tensor):
 
     def _values(self) -> torch.Tensor:
         return self
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the running backward has `retain_graph`. Without PyTorch's answer, it is taken to have."""
+    keeps = _find("torch._C._autograd:_get_current_graph_task_keep_graph")
+    return keeps is None or keeps()
+
+
+def is_exporting() -> bool:
+    """Traced by PyTorch 2.11's torch.compile, PyTorch's own would always be True."""
+    return torch.compiler.is_exporting()
+
+
+# As `assume_constant_result` does, which would import the compiler for every user.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

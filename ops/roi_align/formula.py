@@ -112,6 +112,20 @@ def add_to_sum(xp: Arrays, total: Tensor, lost: Tensor, term: Tensor) -> tuple[T
     return larger, xp.np.where(xp.np.isfinite(larger), recent - (larger - total), 0)
 
 
+def merged_repeats(xp: Arrays, grad: Tensor, *keys: Tensor | None) -> Tensor:
+    """`grad`, with each run of boxes that are equal in their `keys` added up in its first box.
+
+    Padding repeats one box thousands of times, whose equal terms would swamp a running sum in float32.
+    """
+    np, count = xp.np, grad.shape[0]
+    rows = [x.reshape((count, -1)) for x in keys if x is not None]
+    repeats = functools.reduce(np.logical_and, [(x[1:] == x[:-1]).all(1) for x in rows])
+    first = np.concatenate([xp.arange(1, grad) == 0, ~repeats])
+    run, flat = np.cumsum(first, 0) - 1, grad.reshape((count, -1))
+    sums = xp.take(xp.add_rows(np.zeros_like(flat), run, flat), run)
+    return np.where(first[:, None], sums, 0).reshape(grad.shape)
+
+
 def _gathered(
     xp: Arrays, options: Options, shapes: Shapes, table: Tensor, block: int, boxes: Boxes, given: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -194,7 +208,7 @@ def roi_align_backward(
         table: Tensor, _: Tensor, rows: Tensor, levels: Tensor, winners: Tensor, grad: Tensor
     ) -> tuple[Tensor, tuple]:
         boxes = read_boxes(xp, options, shapes, backward.dtype, rows, levels)
-        grad = xp.cast(_to_nhwc(xp, options, grad), real)
+        grad = merged_repeats(xp, xp.cast(_to_nhwc(xp, options, grad), real), rows, levels, winners)
         if separable.serves(options):
             return table + separable.scattered(xp, options, shapes, boxes, grad), ()
 

@@ -11,7 +11,7 @@ from ..arrays import Arrays, State
 from ..primitive import Tensor, accumulator
 from ..roi_align import separable
 from ..roi_align.array_geometry import first_sample, position, spread, taps
-from ..roi_align.formula import MOST_SAMPLES, add_to_sum, check_table
+from ..roi_align.formula import MOST_SAMPLES, add_to_sum, check_table, merged_repeats
 from ..roi_align.spec import BYTES, pooled_type
 from .geometry import Boxes, read_boxes
 from .spec import BackwardOptions, Options, along, ncdhw
@@ -126,7 +126,8 @@ def roi_align_3d_backward(xp: Arrays, backward: BackwardOptions, boxes: Tensor, 
 
     def step(table: Tensor, _: Tensor, rows: Tensor, grad: Tensor) -> tuple[Tensor, tuple]:
         boxes = read_boxes(xp, options, shape, backward.dtype, rows)
-        grad = xp.cast(grad if options.ndhwc else np.moveaxis(grad, 1, 4), real)[:, :, :, :, None]
+        grad = xp.cast(grad if options.ndhwc else np.moveaxis(grad, 1, 4), real)
+        grad = merged_repeats(xp, grad, rows)[:, :, :, :, None]
 
         def scatter(numbers: Tensor, table: Tensor) -> Tensor:
             counts, around = _samples(xp, options, shape, boxes, numbers, real)

@@ -218,14 +218,14 @@ def test_a_case_that_kills_its_process_costs_no_other_case(tmp_path):
 
 
 def test_a_tuners_file_is_adopted_into_the_table(monkeypatch, tmp_path):
-    table = json.loads(command.tuning.PATH.read_text())
-    monkeypatch.setattr(command.tuning, "PATH", tmp_path / "table.json")
-    command.tuning.PATH.write_text(json.dumps(table))
+    table = json.loads(command.TABLE.read_text())
+    monkeypatch.setattr(command, "TABLE", tmp_path / "table.json")
+    command.TABLE.write_text(json.dumps(table))
     entries = {"loss_statistics/rounding": {"fuse": 0}, "tile": {}}
     command.tuning_file.write(tmp_path / "tuned.json", command.tuning_file.Tuned("sm_90", "", "", entries))
     command.adopt(tmp_path / "tuned.json")
     table["sm_90"]["loss_statistics/rounding"]["fuse"] = 0
-    assert json.loads(command.tuning.PATH.read_text()) == table
+    assert json.loads(command.TABLE.read_text()) == table
 
 
 def test_the_short_run_starts_with_roi_align_and_has_a_case_for_each_op():

@@ -276,3 +276,24 @@ def test_a_jax_formula_keeps_its_inputs_sharding(name, kind):
             results = compiled(*inputs)
     assert all(x.sharding.is_equivalent_to(by_rows, x.ndim) for x in results)
     assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("name", ["volume", "maximum", "rotated"])
+def test_backward_inside_portable_after_a_forward_outside(name):
+    import jax
+
+    from tests.support import cases, frontends
+
+    inputs = cases.BY_NAME[{"maximum": "roi_align"}.get(name, name)].inputs(torch.float32)
+    op = {"volume": "roi_align_3d", "maximum": "roi_align", "rotated": "roi_align_rotated"}[name]
+
+    def call(api, x, boxes):
+        return getattr(api, op)(x, boxes, 2, 0.5, **{"reduction": "max"} if name == "maximum" else {})
+
+    out = call(tc, inputs[0].requires_grad_(), inputs[1])
+    x, boxes, grad = map(frontends.to_jax, (*inputs, torch.ones_like(out)))
+    _, pull_back = jax.vjp(lambda x: call(frontends.NchwJax(), x, boxes), x)
+    with tricaffe.portable():
+        found = torch.autograd.grad(out.sum(), inputs[0])[0], frontends.to_torch(pull_back(grad)[0])
+    for result in found:
+        frontends.assert_close(result, frontends.expected(call, inputs, 1, torch.ones_like)[1])

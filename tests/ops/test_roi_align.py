@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import tricaffe.torch as tc
 from bench.runner import deterministic
+from tests.support import switches
 from tests.support.cases import BOXES, BY_NAME, CASES, ROTATED, _pooling, uniform
 from tests.support.frontends import (
     Jax,
@@ -289,6 +290,16 @@ def test_a_mean_of_very_many_samples_keeps_its_digits(device, layout, op):
     assert_close(
         getattr(tc, op)(*inputs, 1, aligned=True), x.double().mean((2, 3), True), 1e-5 if by_products else 1e-6
     )
+
+
+@pytest.mark.parametrize("route", ["cpu", "formula"])
+@pytest.mark.parametrize("op", ["roi_align", "roi_align_3d"])
+def test_thousands_of_padding_boxes_keep_the_gradients_digits(route, op):
+    axes = 3 if "3d" in op else 2
+    x, boxes = torch.ones(1, 1, *[4] * axes), torch.zeros(2000, 1 + 2 * axes)
+    with switches.route(route):
+        _, grad = differentiate(tc, lambda api, *x: getattr(api, op)(*x, 7, 1.0, 2), [x, boxes], 1, torch.ones_like)
+    assert_close(grad[(..., *[slice(2)] * axes)], torch.full((1, 1, *[2] * axes), 2000 * 3.5**axes), 5e-5)
 
 
 def test_a_long_sum_keeps_an_infinity(kernels):

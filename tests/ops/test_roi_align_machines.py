@@ -58,6 +58,27 @@ assert [len(loop.stats.cache_hits) for loop in forward.loops.values()] == [1, 1]
     _pools(*calls, after=loaded, **cache)
 
 
+@pytest.mark.slow
+def test_an_interruption_is_never_a_system_error():
+    interrupted = """
+import signal, time
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+x, boxes, start, kinds = torch.ones(1, 1, 8, 8), torch.ones(1, 5) / 2, time.perf_counter(), set()
+for _ in range(100):
+    tc.roi_align(x, boxes, 2)
+seconds = (time.perf_counter() - start) / 100
+for step in range(1, 2000):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, max(seconds * step / 2000, 1e-6))
+        tc.roi_align(x, boxes, 2)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except BaseException as error:
+        kinds.add(type(error))
+assert KeyboardInterrupt in kinds and SystemError not in kinds, kinds
+"""
+    _pools("float32 mean", after=interrupted)
+
+
 def _double(x):
     return 2 * x[0]
 

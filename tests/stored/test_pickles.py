@@ -38,7 +38,7 @@ def test_each_module_has_todays_options_and_state(version):
     today = {name: module for name, module, _ in write.modules()}
     today["pyramid"].keep_scales = version == 1  # format 2 stored its default, which was False
     for name, (module, inputs, result) in stored(version).items():
-        assert sorted(module.extra_repr().split(", ")) == sorted(today[name].extra_repr().split(", "))
+        assert module._keywords() == today[name]._keywords()
         today[name].load_state_dict(module.state_dict())
         torch.testing.assert_close(today[name](*inputs), result)
 

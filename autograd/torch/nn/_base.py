@@ -12,7 +12,7 @@ from tricaffe.ops import checks
 from tricaffe.ops.margin import spec as margin_spec
 
 from .._framework import scalar_type
-from .._private import Movable
+from .._private import Movable, is_exporting
 
 
 class Layer(torch.nn.Module):
@@ -23,9 +23,23 @@ class Layer(torch.nn.Module):
 
     def __init__(self, **options: Any) -> None:
         torch.nn.Module.__init__(self)  # not super(): the multi-scale pooler's other base has arguments of its own
+        for name, value in self._accepted(options).items():
+            setattr(self, name, value)
         self._options = tuple(options)
-        for name, value in options.items():
-            setattr(self, name, value if name in self._scheduled else _plain(value))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_options", ()) and name not in self._scheduled:
+            value = self._accepted(self._keywords() | {name: value})[name]
+        super().__setattr__(name, value)
+
+    def _accepted(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The options as they are kept. A bad one raises, whether it is built in or assigned."""
+        options = {name: value if name in self._scheduled else _plain(value) for name, value in options.items()}
+        return options | (self._checked(**options) or {})
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        """Raises if an option is bad. Returns any that are kept in another form than they were given in."""
+        return None
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._options}
@@ -122,7 +136,7 @@ class MarginLayer(Layer, Movable):
     def _value(self, name: str, beside: Tensor, override: float | Tensor | None = None) -> float | Tensor:
         if override is not None:
             return _given_or(override, getattr(self, name)) if isinstance(override, torch.fx.Proxy) else override
-        if torch.compiler.is_dynamo_compiling() and name in self._twins:
+        if torch.compiler.is_dynamo_compiling() and name in self._twins and not is_exporting():
             # Backward needs a copy, since the twin may change first. The compiler would drop a clone, but keeps this.
             return self._twins[name].to(beside.device, non_blocking=beside.is_cuda).cumsum(0)
         return getattr(self, name)

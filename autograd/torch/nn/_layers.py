@@ -1,7 +1,7 @@
 """The modules without state. Each calls the function of the same name."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -45,7 +45,10 @@ class Power(Layer):
     shift: float
 
     def __init__(self, power: float = 1.0, scale: float = 1.0, shift: float = 0.0) -> None:
-        super().__init__(**power_spec.options(power, scale, shift)._asdict())
+        super().__init__(power=power, scale=scale, shift=shift)
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        return power_spec.options(**options)._asdict()
 
     def forward(self, x: Tensor) -> Tensor:
         """Scale, shift and raise `x`.
@@ -81,7 +84,10 @@ class Tile(Layer):
     axis: int
 
     def __init__(self, tiles: int, axis: int = 1) -> None:
-        super().__init__(**tile_spec.options(XP, tiles, axis)._asdict())
+        super().__init__(tiles=tiles, axis=axis)
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        return tile_spec.options(XP, **options)._asdict()
 
     def forward(self, x: Tensor) -> Tensor:
         """Repeat `x`.
@@ -132,9 +138,12 @@ class BucketOneHot(Layer):
         axis: int | None = None,
         min_axes: int = 0,
     ) -> None:
-        options = one_hot_spec.options(XP, bins, min, max)
-        axis, min_axes = one_hot_spec.placement(axis, min_axes)
-        super().__init__(bins=options.edges or options.bins, min=min, max=max, axis=axis, min_axes=min_axes)
+        super().__init__(bins=bins, min=min, max=max, axis=axis, min_axes=min_axes)
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        one_hot_spec.placement(options["axis"], options["min_axes"])
+        buckets = one_hot_spec.options(XP, options["bins"], options["min"], options["max"])
+        return {"bins": buckets.edges or buckets.bins}
 
     def forward(self, x: Tensor) -> Tensor:
         """Encode `x`.
@@ -176,7 +185,10 @@ class CosinAddm(MarginLayer):
     transform_test: bool
 
     def __init__(self, m: float | Tensor = 0.5, transform_test: bool = False) -> None:
-        super().__init__(m=m, transform_test=checks.flag("transform_test", transform_test))
+        super().__init__(m=m, transform_test=transform_test)
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        return {"transform_test": checks.flag("transform_test", options["transform_test"])}
 
     def forward(self, cosine: Tensor, labels: Tensor | None = None) -> Tensor:
         """Add the margin, in training mode or with `transform_test`.
@@ -237,8 +249,12 @@ class AngularMargin(MarginLayer):
         fallback: str = "linear",
         straight_through: bool = False,
     ) -> None:
-        options = margin_spec.options(fallback, straight_through)
-        super().__init__(margin=margin, cos_margin=cos_margin, scale=scale, **options._asdict())
+        super().__init__(
+            margin=margin, cos_margin=cos_margin, scale=scale, fallback=fallback, straight_through=straight_through
+        )
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        return margin_spec.options(options["fallback"], options["straight_through"])._asdict()
 
     def forward(
         self,
@@ -314,15 +330,19 @@ class CaffeRoIAlign(Layer):
         *,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        roi_spec.caffe_options(XP, output_size, spatial_scale, pad_ratio, interpolation, multi_interpolate)
         super().__init__(
             output_size=output_size,
             spatial_scale=spatial_scale,
             pad_ratio=pad_ratio,
             interpolation=interpolation,
             multi_interpolate=multi_interpolate,
-            memory_format=checked_memory_format(memory_format),
+            memory_format=memory_format,
         )
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        checked_memory_format(options.pop("memory_format"))
+        roi_spec.caffe_options(XP, *options.values())
+        return None
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         """Pool each box.
@@ -389,9 +409,6 @@ class RoIAlign(Pooler):
         box_grad: bool = False,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        roi_spec.box_options(
-            XP, output_size, spatial_scale, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
-        )
         super().__init__(
             output_size=output_size,
             spatial_scale=spatial_scale,
@@ -401,8 +418,13 @@ class RoIAlign(Pooler):
             pad_ratio=pad_ratio,
             reduction=reduction,
             box_grad=box_grad,
-            memory_format=checked_memory_format(memory_format),
+            memory_format=memory_format,
         )
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        checked_memory_format(options.pop("memory_format"))
+        roi_spec.box_options(XP, *options.values())
+        return None
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         """Pool each box.
@@ -478,15 +500,19 @@ class RoIAlignRotated(Layer):
         *,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        options = roi_spec.rotated_options(XP, output_size, spatial_scale, sampling_ratio, aligned, clockwise)
         super().__init__(
-            output_size=(options.height, options.width),  # a pair, as in mmcv: RoI extractors unpack it
+            output_size=output_size,
             spatial_scale=spatial_scale,
             sampling_ratio=sampling_ratio,
             aligned=aligned,
             clockwise=clockwise,
-            memory_format=checked_memory_format(memory_format),
+            memory_format=memory_format,
         )
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        checked_memory_format(options.pop("memory_format"))
+        pooling = roi_spec.rotated_options(XP, *options.values())
+        return {"output_size": (pooling.height, pooling.width)}  # a pair, as in mmcv: RoI extractors unpack it
 
     def forward(self, input: Tensor, rois: Boxes) -> Tensor:
         """Pool each box.

@@ -16,6 +16,7 @@ from .memory import KINDS
 
 TAPS_PER_THREAD = 2**20  # starting a thread takes about as long as a tenth of these
 MOST_ADDENDS = 2**16  # that a pixel's gradient may have in float32: a box's samples, times the boxes
+MOST_ALIKE = 2**12  # of those from boxes that begin on one pixel, as padding does: their rounding errors add up
 _SUMS = {False: np.empty(0, "float32"), True: np.empty(0, "float64")}
 _BY_AREA = np.empty(0, "int64")
 
@@ -135,6 +136,20 @@ def roi_align(
     on_threads(loop, scene.taps * nchw(options, maps[0].shape)[1], cores)
 
 
+def _has_long_sums(options: Options, axes: np.ndarray, scene: slabs.Scene) -> bool:
+    """Whether some pixel's gradient has too many addends for float32."""
+    samples = options.sampling_ratio**2 if options.geometry == "rotated" and options.sampling_ratio > 4 else 1
+    if len(axes) * samples >= MOST_ADDENDS:
+        return True
+    bins, live = np.array([options.height, options.width]), scene.boxes["live"] != 0
+    if len(axes) * options.height * options.width < MOST_ALIKE or not live.any():
+        return False
+    first, last, boxes = axes["first"][live], axes["last"][live], scene.boxes[live]
+    corners = (boxes["image"] * len(options.scales) + boxes["level"] << 40) + (first[:, 0] << 20) + first[:, 1]
+    addends = (bins * np.minimum(2 / (last + 1 - first), 1)).prod(1)
+    return np.bincount(np.unique(corners, return_inverse=True)[1], addends).max() >= MOST_ALIKE
+
+
 def roi_align_backward(
     backward: BackwardOptions,
     cores: int,
@@ -147,10 +162,7 @@ def roi_align_backward(
     options = backward.forward
     mode, described, axes, scene = _survey(options, outputs, boxes, levels)
     winners = grad if winners is None else _winners(winners)
-    addends = len(boxes) * (
-        options.sampling_ratio**2 if options.geometry == "rotated" and options.sampling_ratio > 4 else 1
-    )
-    sums = _SUMS[backward.dtype == "float64" or addends >= MOST_ADDENDS]
+    sums = _SUMS[backward.dtype == "float64" or _has_long_sums(options, axes, scene)]
     loop = functools.partial(
         slabs.backward,
         mode,

@@ -32,8 +32,9 @@ def _renamed(function: Loop, signature: tuple[object, ...]) -> Loop:
 
 
 def _compiled(function: Loop, signature: tuple[object, ...]) -> Loop:
-    loop = _jit(_renamed(function, signature))
-    with contextlib.suppress(Exception):  # no folder can be written, or the disk is full
+    loop = _jit(function)
+    with contextlib.suppress(Exception):  # the sources are not files, no folder can be written, or the disk is full
+        loop = _jit(_renamed(function, signature))
         loop.enable_caching()
         try:
             loop.compile(signature)
@@ -52,6 +53,12 @@ class EntryPoint:
 
     def __call__(self, *arguments: Any) -> Any:
         key = tuple([getattr(x, "dtype", x is None) for x in arguments])
-        if key not in self.loops:
-            self.loops[key] = _compiled(self.function, tuple(map(numba.typeof, arguments)))
-        return self.loops[key](*arguments)
+        try:
+            if key not in self.loops:
+                self.loops[key] = _compiled(self.function, tuple(map(numba.typeof, arguments)))
+            return self.loops[key](*arguments)
+        except SystemError as error:  # Numba's, if a signal's handler raises while it makes the result's arrays
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:
+                cause = cause.__cause__
+            raise cause from None

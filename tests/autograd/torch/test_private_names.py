@@ -22,6 +22,7 @@ FORWARD_MODE = {
 OTHERS = {"_get_backend", "_device_types", "_timeout", "_apply"}
 OTHERS |= {"_make_subclass", "_coalesced_", "_version", "_indices"}
 OTHERS |= {"_make_wrapper_subclass", "_set_storage_data_ptr_access_error_msg", "_cdata", "_schema"}
+OTHERS |= {"_autograd", "_get_current_graph_task_keep_graph"}
 NAMED_TUPLES = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 
 

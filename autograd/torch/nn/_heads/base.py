@@ -18,7 +18,7 @@ from ..._arrays import Traced
 from ..._framework import XP, describe, untraced
 from ..._functions import autocast_type, cosine_top_k
 from .._base import MarginLayer
-from .curriculum import advance
+from .curriculum import advance, no_calls
 from .gradient import sparse_rows
 from .guards import register_hooks
 from .peers import Alone, Ranks
@@ -34,6 +34,7 @@ _FORM: dict[str, Any] = {
 }
 NO_RULE: dict[str, Any] = {"inter_top_k": 0, "inter_margin": 0.06, "inter_filter": 0.0, "curriculum": None}
 _LATER = NO_RULE | {"sample_rate": 1.0, "sparse_grad": False}
+_SHAPING = ("num_classes", "embedding_size", "sub_centers", "process_group")
 VALUES = (*margin_spec.PARAMETERS, "inter_margin", "curriculum")  # a call's numbers or tensors
 
 
@@ -61,10 +62,9 @@ class Head(MarginLayer):
         "curriculum": checks.real,
     }
 
-    def __init__(self, arguments: dict[str, Any], curricular: bool = False) -> None:
-        """`arguments` are the `locals()` of a public class's constructor."""
-        options = {name: value for name, value in arguments.items() if name not in ("self", "__class__")}
-        device, dtype = options.pop("device"), options.pop("dtype")
+    def __init__(
+        self, device: torch.device | str | None, dtype: torch.dtype | None, curricular: bool = False, **options: Any
+    ) -> None:
         super().__init__(**options)
         self._fill_in()
         checks.within("embedding_size", checks.integer("embedding_size", self.embedding_size), 1, MOST_DEPTH)
@@ -80,6 +80,8 @@ class Head(MarginLayer):
         self.reset_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SHAPING and name in self.__dict__ and value != self.__dict__[name]:
+            raise AttributeError(f"{name} is read-only, since it fixes the weight's shape: build a new head")
         if name in _FORM:
             loss_spec.options(**_FORM | {name: value})
         elif name in ("inter_top_k", "inter_filter"):
@@ -91,6 +93,14 @@ class Head(MarginLayer):
         elif name == "curriculum" and value is not None and self.curricular:
             raise AttributeError("a curricular head takes its curriculum from t: call t.fill_()")
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_calls"}
+
+    def _move_twins(self, device: torch.device) -> None:
+        super()._move_twins(device)
+        if self.curricular:
+            self._calls = no_calls(self._place.device)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -221,10 +231,10 @@ class Head(MarginLayer):
         inputs, sample = self._sampled(peers, inputs)
         if self.curricular and self.training:
             cosines, bounds = peers.label_cosines(inputs, self.sub_centers)
-            counted = margin_spec.signed_labels(XP, inputs.labels, self.num_classes) >= 0
+            labels = margin_spec.signed_labels(XP, inputs.labels, self.num_classes)
             inputs, rule = (
                 inputs._replace(bounds=bounds),
-                rule._replace(value=advance(self.t, cosines, counted, id(self))),
+                rule._replace(value=advance(self.t, self._calls, cosines, labels)),
             )
         return peers.loss(inputs, options, rule, self.reduction, sample)
 

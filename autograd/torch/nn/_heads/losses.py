@@ -85,7 +85,27 @@ class ArcFaceLoss(Head):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        Head.__init__(self, locals())
+        Head.__init__(
+            self,
+            num_classes=num_classes,
+            embedding_size=embedding_size,
+            margin=margin,
+            cos_margin=cos_margin,
+            scale=scale,
+            fallback=fallback,
+            straight_through=straight_through,
+            sub_centers=sub_centers,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            inter_top_k=inter_top_k,
+            inter_margin=inter_margin,
+            inter_filter=inter_filter,
+            curriculum=curriculum,
+            sample_rate=sample_rate,
+            sparse_grad=sparse_grad,
+            device=device,
+            dtype=dtype,
+        )
 
     @torch.jit.unused
     def forward(
@@ -179,7 +199,24 @@ class CurricularFaceLoss(ArcFaceLoss):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        Head.__init__(self, locals(), curricular=True)
+        Head.__init__(
+            self,
+            num_classes=num_classes,
+            embedding_size=embedding_size,
+            margin=margin,
+            cos_margin=cos_margin,
+            scale=scale,
+            fallback=fallback,
+            straight_through=straight_through,
+            sub_centers=sub_centers,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            sample_rate=sample_rate,
+            sparse_grad=sparse_grad,
+            device=device,
+            dtype=dtype,
+            curricular=True,
+        )
 
 
 class CosFaceLoss(Head):
@@ -243,7 +280,24 @@ class CosFaceLoss(Head):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        Head.__init__(self, locals())
+        Head.__init__(
+            self,
+            num_classes=num_classes,
+            embedding_size=embedding_size,
+            margin=margin,
+            scale=scale,
+            sub_centers=sub_centers,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            inter_top_k=inter_top_k,
+            inter_margin=inter_margin,
+            inter_filter=inter_filter,
+            curriculum=curriculum,
+            sample_rate=sample_rate,
+            sparse_grad=sparse_grad,
+            device=device,
+            dtype=dtype,
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__("margin" if name == "cos_margin" else name, value)

@@ -44,18 +44,17 @@ class Sharded(Head):
         full_state_dict: bool
         weight: Any
 
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, **options: Any) -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError(
                 f"{type(self).__name__} needs torch.distributed.init_process_group to be called first. "
                 "In Lightning, build it in configure_model(), and have that called before StochasticWeightAveraging "
                 "copies the model. With accelerate or the Trainer, build it after the Accelerator or TrainingArguments"
             )
-        if not ((group := arguments["process_group"]) is None or isinstance(group, dist.ProcessGroup)):
+        if not ((group := options["process_group"]) is None or isinstance(group, dist.ProcessGroup)):
             raise TypeError(f"process_group must be a ProcessGroup that this rank is in, got {group!r}")
         _prepare()
-        options = {name: value for name, value in arguments.items() if name != "curricular"}
-        Head.__init__(self, options, arguments.get("curricular", False))
+        Head.__init__(self, **options)
         self._options = tuple(name for name in self._options if name != "process_group")
         self._hook_state_dict()
         self._compared = True
@@ -321,7 +320,30 @@ class ShardedArcFaceLoss(Sharded, ArcFaceLoss):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        Sharded.__init__(self, locals())
+        Sharded.__init__(
+            self,
+            num_classes=num_classes,
+            embedding_size=embedding_size,
+            margin=margin,
+            cos_margin=cos_margin,
+            scale=scale,
+            fallback=fallback,
+            straight_through=straight_through,
+            sub_centers=sub_centers,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            inter_top_k=inter_top_k,
+            inter_margin=inter_margin,
+            inter_filter=inter_filter,
+            curriculum=curriculum,
+            curricular=curricular,
+            sample_rate=sample_rate,
+            sparse_grad=sparse_grad,
+            process_group=process_group,
+            full_state_dict=full_state_dict,
+            device=device,
+            dtype=dtype,
+        )
 
 
 class ShardedCosFaceLoss(Sharded, CosFaceLoss):
@@ -395,7 +417,26 @@ class ShardedCosFaceLoss(Sharded, CosFaceLoss):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        Sharded.__init__(self, locals())
+        Sharded.__init__(
+            self,
+            num_classes=num_classes,
+            embedding_size=embedding_size,
+            margin=margin,
+            scale=scale,
+            sub_centers=sub_centers,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            inter_top_k=inter_top_k,
+            inter_margin=inter_margin,
+            inter_filter=inter_filter,
+            curriculum=curriculum,
+            sample_rate=sample_rate,
+            sparse_grad=sparse_grad,
+            process_group=process_group,
+            full_state_dict=full_state_dict,
+            device=device,
+            dtype=dtype,
+        )
 
 
 def _prepare() -> None:

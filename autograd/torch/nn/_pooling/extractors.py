@@ -41,6 +41,14 @@ class RoIAlignRotatedDegrees(RoIAlignRotated):
 class Extractor(Layer):
     """Picks each box's map in the original's own floating-point steps, so that they agree on the boundaries too."""
 
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        for name in options.keys() & {"min_level", "max_level", "canonical_level", "out_channels"}:
+            checks.real(name, options[name])
+        for name in options.keys() & {"canonical_box_size", "finest_scale"}:
+            if checks.real(name, options[name]) <= 0:
+                raise ValueError(f"{name} must be above 0, got {options[name]}")
+        return None
+
 
 class Detectron2Pooler(Extractor):
     """What `replace_poolers` puts in place of detectron2's `ROIPooler`.

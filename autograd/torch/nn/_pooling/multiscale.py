@@ -14,6 +14,7 @@ from tricaffe.ops.roi_align import spec as roi_spec
 
 from ..._framework import XP
 from ..._functions import Size, checked_memory_format
+from ..._private import is_exporting
 from . import reading
 from .pyramid import pool_named_maps, read_scales, revise_scales
 from .script import Boxes, Maps, Pooler, Shapes, as_list
@@ -30,11 +31,6 @@ torch.fx.wrap("read_scales")
 @torch.compiler.assume_constant_result  # so torch.compile calls it as it traces the call that warns
 def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
-
-
-@torch.compiler.assume_constant_result  # traced by PyTorch 2.11's torch.compile, this would always be True
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
 
 
 class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
@@ -108,28 +104,48 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
         box_grad: bool = False,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        if not isinstance(featmap_names, (list, tuple)):
-            raise TypeError(f"featmap_names must be a list of names, got {featmap_names!r}")
-        options = roi_spec.box_options(
-            XP, output_size, 1.0, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
-        )
-        options = roi_spec.over_pyramid(options, () if scales is None else scales, canonical_scale, canonical_level)
         super().__init__(
-            featmap_names=list(featmap_names),
-            output_size=(options.height, options.width),
+            featmap_names=featmap_names,
+            output_size=output_size,
             sampling_ratio=sampling_ratio,
             canonical_scale=canonical_scale,
             canonical_level=canonical_level,
-            scales=None if scales is None else options.scales,
-            keep_scales=checks.flag("keep_scales", keep_scales),
+            scales=scales,
+            keep_scales=keep_scales,
             aligned=aligned,
             interpolation=interpolation,
             pad_ratio=pad_ratio,
             reduction=reduction,
             box_grad=box_grad,
-            memory_format=checked_memory_format(memory_format),
+            memory_format=memory_format,
         )
-        self._readings, self._warned = {}, False
+
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        names, scales = options["featmap_names"], options["scales"]
+        if not isinstance(names, (list, tuple)):
+            raise TypeError(f"featmap_names must be a list of names, got {names!r}")
+        checks.flag("keep_scales", options["keep_scales"])
+        checked_memory_format(options["memory_format"])
+        sampling = [
+            options[x] for x in ("sampling_ratio", "aligned", "interpolation", "pad_ratio", "reduction", "box_grad")
+        ]
+        pooling = roi_spec.over_pyramid(
+            roi_spec.box_options(XP, options["output_size"], 1.0, *sampling),
+            () if scales is None else scales,
+            options["canonical_scale"],
+            options["canonical_level"],
+        )
+        size = pooling.height, pooling.width
+        return {"featmap_names": list(names), "output_size": size, "scales": None if scales is None else pooling.scales}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "scales":
+            self._readings, self._warned = {}, False
+
+    def extra_repr(self) -> str:
+        kept = self._kept_scales() if self.scales is None else {}
+        return super().extra_repr() + (f", kept={kept}" if kept else "")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "keep_scales" not in state:  # format 1
@@ -157,6 +173,7 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
             return self._eager(x, boxes, image_shapes)
         parts, listed = as_list(boxes)
         names, maps = list(x.keys()), list(x.values())
+        readings, warning = self._readings, ""
         if self.scales is None:
             sides: list[int] = []
             for height, width in image_shapes:
@@ -164,10 +181,9 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
             scales, readings, warning = torch.ops.tricaffe.scripted_revise_scales(
                 names, maps, sides, self.featmap_names, self._readings, self.keep_scales
             )
-            self._remember(readings, warning)
         else:
             scales = list(self.scales)
-        return torch.ops.tricaffe.scripted_multiscale_roi_align(
+        pooled = torch.ops.tricaffe.scripted_multiscale_roi_align(
             names,
             maps,
             parts,
@@ -185,21 +201,22 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
             box_grad=self.box_grad,
             channels_last=self._channels_last,
         )
+        self._remember(readings, warning)
+        return pooled
 
     def _eager(self, x: Maps, boxes: Boxes, image_shapes: Shapes) -> Tensor:
         options = self._keywords()
         del options["keep_scales"]
-        if self.scales is None:
-            options["scales"] = self._infer(x, image_shapes)
-        return pool_named_maps(x, boxes, **options)
-
-    def _infer(self, x: Maps, image_shapes: Shapes) -> list[float]:
+        if self.scales is not None:
+            return pool_named_maps(x, boxes, **options)
         symbolic = any(isinstance(y, torch.fx.Proxy) for y in (x.values() if isinstance(x, Mapping) else [x]))
-        if symbolic or _is_exporting() or torch.jit.is_tracing():  # such a graph has no state
-            return read_scales(x, image_shapes, self.featmap_names, self._kept_scales())
+        if symbolic or is_exporting() or torch.jit.is_tracing():  # such a graph has no state
+            options["scales"] = read_scales(x, image_shapes, self.featmap_names, self._kept_scales())
+            return pool_named_maps(x, boxes, **options)
         scales, readings, warning = revise_scales(x, image_shapes, self.featmap_names, self._readings, self.keep_scales)
-        self._remember(readings, warning)
-        return scales
+        pooled = pool_named_maps(x, boxes, **options | {"scales": scales})
+        self._remember(readings, warning)  # only now, so that a call that raises changes nothing
+        return pooled
 
     def _kept_scales(self) -> dict[str, float]:
         return reading.scales(self._readings) if self.keep_scales else {}

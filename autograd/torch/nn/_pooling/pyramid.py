@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tricaffe.ops import checks
@@ -44,9 +45,12 @@ def revise_scales(
     scales, first, doubt = list(reading.scales(readings).values()), next(iter(readings)), ""
     if scales != before:
         doubt = f"pooled at scales {before}, but this call's sizes give {scales}"
+    elif first not in last and (stride := reading.odd_stride(image, list(sides.values()))):
+        doubt = f"takes the scales for {scales}, but a map's stride seems to be {stride}, which is no power of two"
     elif first not in last and reading.is_doubtful(image, sides[first], readings[first][0]):
         doubt = f"takes the scales for {scales}, but the sizes of its maps and images are far from that ratio"
-    return scales, readings, doubt and f"MultiScaleRoIAlign {doubt}. Padding can hide a map's stride: pass scales"
+    advice = "Check that image_shapes are the sizes that the maps came from. If so, or if they are padded, pass scales"
+    return scales, readings, doubt and f"MultiScaleRoIAlign {doubt}. {advice}"
 
 
 def in_one_type(maps: Sequence[Tensor]) -> list[Tensor]:
@@ -63,16 +67,23 @@ def _named(x: Mapping[str, Tensor], featmap_names: Sequence[str]) -> dict[str, T
     return maps
 
 
+def _side(side: Any) -> Any:
+    """A NumPy or tensor number would overflow in its own type."""
+    return side if isinstance(side, int | torch.SymInt) else float(side)
+
+
 def _is_size(shape: Any) -> bool:
-    return not checks.is_real(shape) and len(shape) == 2 and shape[0] >= 1 and shape[1] >= 1
+    if checks.is_real(shape) or len(shape) != 2:
+        return False
+    return all([side >= 1 and (not isinstance(side, float) or side < 2**53) for side in map(_side, shape)])  # noqa: C419
 
 
 def _sizes(maps: Mapping[str, Tensor], image_shapes: Sequence[Sequence[int]]) -> tuple[dict[str, Sides], Sides]:
     """Each map's height and width, and the largest of the images'."""
     if len(image_shapes) == 0 or not all(map(_is_size, image_shapes)):
-        raise ValueError(f"image_shapes must list a positive (height, width) per image, got {image_shapes}")
+        raise ValueError(f"image_shapes must list a positive, finite (height, width) per image, got {image_shapes}")
     for x in maps.values():
         if x.ndim != 4 or x.shape[2] < 1 or x.shape[3] < 1:
             raise ValueError(f"each map in x must have shape [N, C, H, W], with some pixels, got {list(x.shape)}")
-    image = [max([shape[axis] for shape in image_shapes]) for axis in (0, 1)]
+    image = [max([_side(shape[axis]) for shape in image_shapes]) for axis in (0, 1)]
     return {name: x.shape[2:] for name, x in maps.items()}, image

@@ -36,6 +36,20 @@ def is_doubtful(image: Sides, sides: Sides, level: int) -> bool:
     return any(100 * a > 115 * b for a, b in pairs) or all(100 * a < 80 * b for a, b in pairs)
 
 
+def odd_stride(image: Sides, maps: Sequence[Sides]) -> int:
+    """A whole stride that both sides of some map give, and that is no power of two; or 0.
+
+    Padding gives a coarse map such a stride by chance, so only the first map counts where padding explains the sizes.
+    """
+    for number, (height, width) in enumerate(maps):
+        if image[0] % height == 0 and image[0] * width == image[1] * height:
+            stride = int(image[0] // height)
+            padding = 2 ** stride.bit_length() - stride  # per cell, at the next power of two
+            if stride & (stride - 1) and (number == 0 or padding * max(height, width) >= 2 * (stride + padding)):
+                return stride
+    return 0
+
+
 def _long(lengths: Sides, sides: Sides) -> list[tuple[int, int]]:
     return [(length, side) for length, side in zip(lengths, sides, strict=True) if side >= LONG]
 

@@ -1,7 +1,7 @@
 """The pooler for volumes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -57,8 +57,6 @@ class RoIAlign3d(Layer):
         *,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        checked_options(XP, output_size, spatial_scale, sampling_ratio, aligned)
-        is_channels_last_3d(memory_format)
         super().__init__(
             output_size=output_size,
             spatial_scale=spatial_scale,
@@ -67,16 +65,21 @@ class RoIAlign3d(Layer):
             memory_format=memory_format,
         )
 
-    def _checked(self) -> Options:
+    def _checked(self, **options: Any) -> dict[str, Any] | None:
+        is_channels_last_3d(options.pop("memory_format"))
+        checked_options(XP, *options.values())
+        return None
+
+    def _pooling(self) -> Options:
         return checked_options(XP, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
 
     @property
     def _bins(self) -> tuple[int, ...]:
-        return self._checked().bins
+        return self._pooling().bins
 
     @property
     def _scales(self) -> tuple[float, ...]:
-        return self._checked().scales
+        return self._pooling().scales
 
     @property
     def _channels_last(self) -> bool:

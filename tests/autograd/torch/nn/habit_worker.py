@@ -25,6 +25,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
 import tricaffe.torch as tc
+from tests.support.pages import ROOT, python_blocks
 from tricaffe.torch._shards import collectives
 
 from .loop_worker import LoopChecks, Model, Run, adam, sgd
@@ -405,6 +406,19 @@ class HabitChecks(LoopChecks):
                     call(head)
                 assert time.monotonic() - start < 60
             dist.barrier()
+
+    def the_recipe_for_class_weights(self):
+        names = {"torch": torch}
+        (block,) = (x for x in python_blocks(ROOT / "docs/recipes.md") if "def weighted_mean" in x)
+        exec(block.partition("by_row =")[0], names)
+        head = tc.nn.ShardedArcFaceLoss(7, DEPTH, reduction="none", device=self.device, dtype=torch.float64)
+        plain, seeded, ranks = head.unsharded(), torch.Generator().manual_seed(0), dist.get_world_size()
+        rows = torch.randn(3 * ranks, DEPTH, generator=seeded, dtype=torch.float64)
+        labels, weights = torch.arange(3 * ranks) % 7, torch.arange(1.0, 3 * ranks + 1).double() ** 2
+        ((plain(rows, labels) * weights).sum() / weights.sum()).backward()
+        rows, labels, weights = (x.chunk(ranks)[self.rank].to(self.device) for x in (rows, labels, weights))
+        names["weighted_mean"](head(rows, labels), weights).backward()
+        assert_close(head.weight.grad.to_local().cpu(), plain.weight.grad[list(head.local_classes)], **EXACT)
 
     def a_frozen_backbone(self):
         model = Model(tc.nn.ShardedArcFaceLoss(7, DEPTH)).to(self.device)

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torchvision.models import detection
@@ -69,6 +71,7 @@ STORIES = {  # each call's image, its maps' sides, the strides that it must use,
         ((32, 32), [(1, 1)], [16], False),
         ((640, 640), [(39, 39)], [16], False),
     ],
+    "a stride of 14": [((448, 672), [(32, 48)], [16], True), ((448, 448), [(32, 32)], [16], False)],
     "a flat image first": [((32, 1200), [(1, 74)], [16], False)],
     "a tiny image first": [((32, 32), [(1, 1)], [32], False), ((640, 640), [(39, 39)], [16], True)],
     "only short sides": [((64, 64), [(4, 4)], [16], False), ((40, 40), [(6, 6)], [16], False)],
@@ -101,6 +104,36 @@ def test_every_way_of_running_reads_alike(story, way, capfd):
         wanted = tc.multiscale_roi_align(list(x.values()), boxes, 2, [1 / stride for stride in strides], **SMALL)
         torch.testing.assert_close(pooled, wanted)
         assert ("".join(str(x.message) for x in caught) + capfd.readouterr().err).count("pass scales") == warns
+
+
+@pytest.mark.parametrize("way", ["eager", "scripted", "compiled"])
+def test_a_call_that_raises_changes_no_scale(way):
+    torch.compiler.reset()
+    module, boxes = WAYS[way](pooler()), boxes_for([None])
+    check(module, 128)
+    with pytest.raises((ValueError, RuntimeError)):
+        module(pyramid([(128, 128)]), boxes * 3, [(1024, 1024)])
+    check(module, 128)
+
+
+def test_kept_scales_are_shown_and_can_be_forgotten():
+    module = pooler()
+    check(module, 128)
+    assert "kept={'0': 0.25, '1': 0.125, '2': 0.0625}" in repr(module)
+    module.scales = None
+    assert repr(module) == repr(pooler())
+    check(module, 64, 2)
+
+
+@pytest.mark.parametrize("kind", [np.int16, np.uint8, np.float16, lambda x: torch.tensor(x, dtype=torch.int16)])
+def test_image_sizes_of_a_narrow_type(kind):
+    check(pooler(), kind(250), canvas=(256, 256))
+
+
+@pytest.mark.parametrize("side", [math.inf, math.nan, torch.tensor(math.inf), 1e300])
+def test_an_image_size_that_is_not_finite(side):
+    with pytest.raises(ValueError, match="image_shapes must list a positive, finite"):
+        check(pooler(), side)
 
 
 def test_scales_are_kept_by_the_maps_name():

@@ -123,9 +123,31 @@ def test_a_module_compiles_whole_and_exports(name):
         ("RoIAlignRotated", {"output_size": (1, 2, 3)}, TypeError, "output_size must be"),
     ],
 )
-def test_a_bad_option_raises_at_construction(name, options, error, message):
+def test_a_bad_option_raises_when_it_is_built_in_or_assigned(name, options, error, message):
     with pytest.raises(error, match=message):
         getattr(tc.nn, name)(**CASES[name][3] | options)
+    module, _ = build(name)
+    with pytest.raises(error, match=message):
+        setattr(module, *next(iter(options.items())))
+    assert repr(module) == repr(build(name)[0])
+
+
+@pytest.mark.parametrize("name", [*CASES, "MultiScaleRoIAlign", "ArcFaceLoss", "CosFaceLoss", "CurricularFaceLoss"])
+def test_every_option_is_checked_as_it_is_assigned(name):
+    kind = getattr(tc.nn, name)
+    module = build(name)[0] if name in CASES else kind(["a"], 2) if "RoI" in name else kind(3, 4)
+    for option in inspect.signature(kind).parameters.keys() - {"device", "dtype"}:
+        setattr(module, option, getattr(module, option))
+        with pytest.raises((TypeError, ValueError, AttributeError), match=option):
+            setattr(module, option, object())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_graph_keeps_its_margin(strict):
+    module, inputs = build("AngularMargin")
+    wanted, exported = module(*inputs), torch.export.export(module, tuple(inputs), strict=strict).module()
+    module.margin = 0.0
+    torch.testing.assert_close(exported(*inputs), wanted)
 
 
 def test_roi_align_gives_boxes_a_gradient_when_asked():

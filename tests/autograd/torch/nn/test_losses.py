@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import tricaffe
 import tricaffe.torch as tc
 from tests.support import reference
+from tests.support.frontends import Recorder
 from tests.support.pages import ROOT
 
 every_peer = pytest.mark.parametrize("name", ["ArcFaceLoss", "CosFaceLoss", "SubCenterArcFaceLoss"])
@@ -93,14 +94,26 @@ def test_insightface_shards_give_its_loss_and_straight_through_gradient(recipes)
 
 def test_the_adaface_recipe(recipes):
     module, (embeddings, labels) = recipes["AdaFace"](5, 8, h=0.9, momentum=0.999).double(), batch(12)
-    norms = embeddings.detach().square().sum(1).sqrt()
+    norms = embeddings.detach().float().norm(dim=1)
     module.head.weight.data[labels[norms.argmax()]] += embeddings.data[norms.argmax()]  # an angle that clips at 0
-    mean, deviation = 0.999 * norms.mean() + 0.02, 0.999 * norms.std() + 0.1
-    z = ((norms - mean) / ((deviation + 0.001) / 0.9)).clamp(-1, 1)
+    loss, (mean, deviation) = module(embeddings, labels), module.moments.view(torch.float32)
+    torch.testing.assert_close((mean, deviation), (0.999 * norms.mean() + 0.02, 0.999 * norms.std() + 0.1))
+    z = (0.9 * (norms - mean) / (deviation + 0.001)).clamp(-1, 1)
     expected = plain_loss(
-        embeddings, module.head.weight, labels, lambda t: (t - 0.4 * z).clamp(0, math.pi).cos() - (0.4 * z + 0.4)
+        embeddings, module.head.weight, labels, lambda t: (t - 0.4 * z).clamp(0, math.pi).cos() - 0.4 * (1 + z)
     )
-    assert_same_training(module(embeddings, labels), expected, embeddings, module.head.weight)
+    assert_same_training(loss, expected, embeddings, module.head.weight)
+
+
+def test_adafaces_moments_move_in_bfloat16_and_survive_odd_batches(recipes):
+    module, labels = recipes["AdaFace"](5, 4).bfloat16(), torch.tensor([0, 1])
+    embeddings = torch.full((2, 4), 11.0, dtype=torch.bfloat16)
+    for _ in range(10):
+        module(embeddings, labels)
+    module(embeddings[:1], labels[:1])
+    module(embeddings * math.nan, labels)
+    torch.testing.assert_close(module.moments.view(torch.float32), torch.tensor([22 - 2 * 0.99**10, 100 * 0.99**10]))
+    assert module(embeddings, labels).isfinite()
 
 
 def test_the_magface_recipe(recipes):
@@ -170,10 +183,15 @@ def test_the_wespeaker_recipes(recipes):
     assert_same_training(loss, expected, embeddings, projection.weight)
     assert torch.equal(scores.argmax(1), reference.cosines(embeddings, projection.weight, 1).argmax(1))
 
-    enrolled, tested, cohort = F.normalize(torch.randn(406, 8).double()).split([3, 3, 400])
+
+def test_the_as_norm_recipe_searches_each_utterance_once(recipes):
+    (utterances, cohort), trials = F.normalize(torch.randn(404, 8).double()).split([4, 400]), torch.randint(4, (30, 2))
+    enrolled, tested = utterances[trials[:, 0]], utterances[trials[:, 1]]
     nearest = [(side @ cohort.T).sort().values[:, -300:] for side in (enrolled, tested)]
     sides = [((enrolled * tested).sum(1) - x.mean(1)) / x.std(1, correction=0) for x in nearest]
-    torch.testing.assert_close(recipes["as_norm"](3 * enrolled, tested, 2 * cohort), (sides[0] + sides[1]) / 2)
+    with Recorder() as recorder:
+        torch.testing.assert_close(recipes["as_norm"](3 * utterances, trials, 2 * cohort), (sides[0] + sides[1]) / 2)
+    assert [len(arguments[0]) for _, arguments in recorder.calls] == [4]
 
 
 def test_the_recipe_that_samples_in_jax(recipes):
@@ -417,10 +435,10 @@ def test_checkpointing_a_curricular_head(reentrant, compiled):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("compiled", [False, True])
 def test_checkpointing_several_calls_before_one_backward(reentrant, compiled):
-    """Two of the calls have the same batch, and backward runs twice."""
+    """Backward runs twice."""
 
     def outcome(head, call):
-        loss = sum(factor * call(x, y) for factor, (x, y) in enumerate([first, second, first], 1))
+        loss = sum(factor * call(x, y) for factor, (x, y) in enumerate([first, second, (first[0], second[1])], 1))
         for _ in range(2):
             loss.backward(retain_graph=True)
         grads = [x.grad for x in (first[0], second[0], head.weight)]
@@ -437,6 +455,59 @@ def test_checkpointing_several_calls_before_one_backward(reentrant, compiled):
     with torch._functorch.config.patch(donated_buffer=False):
         ours = outcome(head, call)
     torch.testing.assert_close(ours, outcome(plain, plain), rtol=1e-12, atol=1e-12)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("context", [contextlib.nullcontext, tricaffe.portable])
+def test_a_repeat_that_fits_two_calls_raises(reentrant, context):
+    head, inputs = tc.nn.CurricularFaceLoss(5, 8, scale=4.0, dtype=torch.float64), batch()
+    plain, grads = copy.deepcopy(head), []
+    with context():
+        for call in (plain, functools.partial(checkpoint, head, use_reentrant=reentrant)):
+            for _ in range(2):  # the same batch is no obstacle once its backward is over, nor in eval mode
+                loss = call(*inputs)
+                head.eval()(*inputs), head.train()
+                loss.backward()
+            grads.append(inputs[0].grad)
+            inputs[0].grad = None
+        torch.testing.assert_close(*grads, rtol=1e-12, atol=1e-12)
+        loss = call(*inputs)
+        loss.backward(retain_graph=True)
+        with torch.no_grad():
+            head(*inputs)
+        with pytest.raises(RuntimeError, match="cannot be told from another call on the same batch"):
+            loss.backward()
+
+
+def test_a_repeat_of_a_forgotten_call_raises():
+    head = tc.nn.CurricularFaceLoss(5, 8, dtype=torch.float64)
+    loss = checkpoint(head, *batch(), use_reentrant=False)
+    with torch.no_grad():
+        for _ in range(256):
+            head(torch.zeros(1, 8, dtype=torch.float64), torch.tensor([-1]))
+    with pytest.raises(RuntimeError, match="none of its last 256"):
+        loss.backward()
+
+
+def test_equal_curricular_heads_compile_once_and_export_alike():
+    torch.compiler.reset()
+    heads, inputs = [tc.nn.CurricularFaceLoss(5, 8).double() for _ in range(2)], batch()
+    torch.compile(heads[0], backend="eager", fullgraph=True)(*inputs)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.compile(heads[1], backend="eager", fullgraph=True)(*inputs)
+    first, second = (torch.export.export(head, inputs).module() for head in heads)
+    assert first.code == second.code
+    with pytest.raises(RuntimeError, match="an exported graph remembers none"):
+        checkpoint(first, *inputs, use_reentrant=True).backward()
+
+
+@pytest.mark.parametrize("name", ["num_classes", "embedding_size", "sub_centers"])
+def test_what_shapes_the_weight_is_read_only(name):
+    head = tc.nn.ArcFaceLoss(10, 8)
+    setattr(head, name, before := getattr(head, name))
+    with pytest.raises(AttributeError, match=f"{name} is read-only"):
+        setattr(head, name, 2)
+    assert getattr(head, name) == before
 
 
 def test_a_batch_without_a_finite_mean_leaves_t():

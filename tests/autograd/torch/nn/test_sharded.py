@@ -16,7 +16,8 @@ LOOPS = "wrapping clipping logging loss_scaling accumulation sparse_steps checkp
 CHECKS_BETWEEN_RANKS = "disagreements odd_calls lost_shards one_shard"
 HABITS = """optimisers reassigned_gradients master_copies a_lone_log_at_any_point changing_the_weight initialisers
 moving_averages writes_into_a_gathered_weight fsdp a_branch_on_one_rank copies conversions a_step_inside_backward
-a_step_copies_no_shard sparse_sums full_checkpoints_through_pytorchs_helpers a_frozen_backbone"""
+a_step_copies_no_shard sparse_sums full_checkpoints_through_pytorchs_helpers a_frozen_backbone
+the_recipe_for_class_weights"""
 HABITS_BETWEEN_RANKS = "optimisers_that_need_more refusals the_python_reducer a_lone_rank"
 # By name: the worker, its ranks and its checks. A launch may read the checkpoints of those before it.
 LAUNCHES = {
