@@ -16,32 +16,22 @@ BIN := .venv/bin
 OLDEST := .venv/triton-$(OLDEST_TRITON)
 OLD_TORCH := .venv/torch-$(OLDEST_TORCH)
 NEWEST := .venv/triton-$(NEWEST_TRITON)
+DETECTORS := .venv/detectors
+DETECTOR_FILES := $(patsubst %,tests/autograd/torch/nn/test_%.py,detectors masks)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
-ON_OLDEST := (a_fixed_call and torch-kernels) or gpus_block_sizes or both_backward or fused_and_separate or opcheck \
-	or test_launch or test_private_names or test_layers or func_grad or (second_derivatives and cpu) or export_save \
-	or (every_kernel and (sm_75 or sm_90 or gfx942)) or (modes_compile and sm_90) or extreme_sizes \
-	or (box_variants and sm_90) or (box_loads and sm_90) or test_a_pyramid \
-	or test_optim or test_kept_scales or test_pickles or head_variants or every_gradient or every_size
-SANITIZED := (torch-kernels and (test_values or (a_fixed_call and (float32 or bfloat16)))) or both_backward or block_sizes
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
 ON_OLDEST_VERSIONS := $(call first,$(OLDEST):$(CURDIR)/$(OLD_TORCH))
 OFFLINE := $(call first,build/gpu-check) PYTHONUNBUFFERED=1 $(PYTHON)
 OFFLINE_PYTEST = OMP_NUM_THREADS=1 $(OFFLINE) -m pytest -n $(CORES) --dist loadgroup
-# The files with the longest tests come first. LATER is what gpu-check leaves to gpu-check-rest, to compile less.
+# The files with the longest tests come first.
 GPU_FILES := tests/autograd/torch/nn/test_sharded.py $(patsubst %,tests/ops/test_%.py,gpu launch contract power roi_align roi_align_boxes)
-ON_GPU := test_gpu or test_launch or nccl or block_sizes or test_roi_align_boxes \
-	or (kernels and (a_fixed_call or test_power or takes_nhwc))
-LATER := (nccl and not first_checks) or test_launch or test_power or block_sizes or second_device or takes_nhwc \
-	or (test_roi_align_boxes and not (test_a_pyramid or each_row_once)) \
-	or torch.float16 or torch.float64 or (torch.float32 and not sub_centres) or 300-192 \
-	or (jax-kernels and not (multiscale or stats or fraction))
 # Runs a command, and keeps its output in $(RESULTS)/NAME.log. If it fails, NAME is added to the shell's `failed`.
 logged = { $(2); } 2>&1 | tee "$(RESULTS)/$(1).log" || failed="$$failed $(1)"
 bench = $(OFFLINE) -m bench $(1) $(if $(COMMIT),--commit "$(COMMIT)")
 TIMINGS = $(call logged,timings,$(call bench,--suite first --results "$(RESULTS)" $(ARGS))); $(PUBLISH)
 PUBLISH = $(call logged,publish,$(call bench,publish --results "$(RESULTS)"))
-TESTS = $(call logged,tests,$(OFFLINE_PYTEST) $(GPU_FILES) -k "($(ON_GPU)) and not ($(LATER))")
+TESTS = $(call logged,tests,$(OFFLINE_PYTEST) $(GPU_FILES) -m "gpu_check and early")
 # No step keeps a later one from running.
 steps = mkdir -p "$(RESULTS)"; failed=; $(1); echo "The results and logs are in $(RESULTS)"; \
 	[ -z "$$failed" ] || { echo "FAILED:$$failed"; exit 1; }
@@ -50,7 +40,7 @@ fuzz = end=$$(($$(date +%s) + 60 * $(MINUTES))); while :; do \
 	export TRICAFFE_SEED=$$(date +%s); echo "TRICAFFE_SEED=$$TRICAFFE_SEED"; \
 	$(1) -q tests/properties $(ARGS) || exit 1; [ $$(date +%s) -lt $$end ] || break; done
 
-.PHONY: help demo test test-slow fuzz lint docs test-oldest test-newest bench
+.PHONY: help demo test test-slow fuzz lint docs test-oldest test-newest test-detectors bench
 .PHONY: gpu-timings gpu-tests gpu-check gpu-check-rest gpu-tune gpu-rehearsal gpu-fuzz gpu-sanitize has-gpu offline-install
 .NOTPARALLEL:
 
@@ -63,6 +53,7 @@ help:
 	@echo "make docs            build the manual and the reference as a site in build/site"
 	@echo "make test-oldest     a short pass on PyTorch $(OLDEST_TORCH) and Triton $(OLDEST_TRITON)"
 	@echo "make test-newest     every op once, and the offline compile, on Triton $(NEWEST_TRITON), which JAX users get"
+	@echo "make test-detectors  the swaps against the real detectron2 and mmdetection; needs Linux, micromamba and gcc"
 	@echo "make bench           time every op beside its peers (options go in ARGS=...)"
 	@echo "make gpu-timings     the main timings, RoIAlign first, offline: PYTHON=$(PYTHON), RESULTS=$(RESULTS), COMMIT="
 	@echo "make gpu-tests       the main GPU tests, offline too"
@@ -104,11 +95,14 @@ docs: .venv/has-docs
 test-oldest: .venv/has-test $(OLDEST)/complete $(OLD_TORCH)/complete
 	$(ON_OLDEST_VERSIONS) $(BIN)/python -c 'import torch, triton; found = torch.__version__, triton.__version__; \
 		assert found[0].startswith("$(OLDEST_TORCH).") and found[1].startswith("$(OLDEST_TRITON)."), found'
-	$(ON_OLDEST_VERSIONS) $(PYTEST) -k "$(ON_OLDEST)"
+	$(ON_OLDEST_VERSIONS) $(PYTEST) -m oldest
 
 test-newest: .venv/has-test $(NEWEST)/complete
-	$(call first,$(NEWEST)) $(PYTEST) tests/ops/test_contract.py tests/ops/test_offline.py \
-		-k "(a_fixed_call and jax-kernels) or (every_kernel and sm_90) or jax_lowering"
+	$(call first,$(NEWEST)) $(PYTEST) tests/ops/test_contract.py tests/ops/test_offline.py -m newest
+
+# They need their own PyTorch. Without them these tests would skip, so here a skip fails.
+test-detectors: $(DETECTORS)/complete
+	OMP_NUM_THREADS=1 $(DETECTORS)/bin/python -m pytest -n $(JOBS) --no-skips $(DETECTOR_FILES) $(ARGS)
 
 bench: .venv/has-bench
 	$(BIN)/python -m bench $(ARGS)
@@ -132,7 +126,7 @@ gpu-check: has-gpu offline-install
 
 gpu-check-rest: has-gpu offline-install
 	@$(call steps, \
-		$(call logged,tests-rest,$(OFFLINE_PYTEST) $(GPU_FILES) -k "($(ON_GPU)) and ($(LATER))"); \
+		$(call logged,tests-rest,$(OFFLINE_PYTEST) $(GPU_FILES) -m "gpu_check and not early"); \
 		$(call logged,timings-rest,$(call bench,--suite headline --results "$(RESULTS)" $(ARGS))); \
 		$(call logged,detector,$(call bench,detector --output "$(RESULTS)/reports/detector.jsonl")); $(PUBLISH))
 
@@ -155,7 +149,7 @@ gpu-fuzz: has-gpu offline-install
 gpu-sanitize: has-gpu offline-install
 	for tool in memcheck racecheck; do \
 		$(call first,build/gpu-check) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(PYTHON) -m pytest tests/ops tests/properties -k "$(SANITIZED)" || exit 1; \
+			$(PYTHON) -m pytest tests/ops tests/properties -m sanitized || exit 1; \
 	done
 
 $(BIN)/pip:
@@ -172,6 +166,10 @@ ifeq ($(shell uname -s),Linux)
 	$(BIN)/pip install --no-deps "jax-cuda12-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')"
 endif
 	touch $@ .venv/has-demo .venv/has-bench
+
+$(DETECTORS)/complete: tests/support/install_detectors.sh | $(BIN)/pip
+	bash $< "$(CURDIR)/$(@D)"
+	touch $@
 
 .venv/triton-%/complete: | $(BIN)/pip
 	rm -rf $(@D)

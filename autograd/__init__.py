@@ -2,5 +2,7 @@
 
 from tricaffe.ops.portable import portable
 
+from . import _moved  # noqa: F401
+
 __all__ = ["portable"]
-__version__ = "0.1.0"
+__version__ = "0.4.0"

@@ -21,10 +21,8 @@ TABLE = store.ROOT / "ops" / "tuning.json"
 COMMANDS = {
     "run": "check and time the cases, and store the results",
     "report": "registers, spills, shared memory and access widths on sm_90; needs no GPU",
-    "traffic": "the bytes that each kernel asks for, beside the floor; needs no GPU",
     "overhead": "our Python time per call, without the launches; needs no GPU",
     "fingerprint": "a hash of what each row launches, to compare before and after an edit; needs no GPU",
-    "fusion": "the streaming ops under torch.compile, with and without portable()",
     "memory": "the peak memory and time of a head's whole training step, beside Partial FC and the unfused losses",
     "detector": "a Mask R-CNN training step, and the cropping of mask targets, before and after the swaps",
     "tune": "`python -m tricaffe tune`, which a rehearsal can run too",
@@ -92,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
-    from . import detector, fingerprint, fusion, memory, overhead, report, traffic
+    from . import detector, fingerprint, memory, overhead, report
 
     if args.command == "overhead":
         return overhead.rows()
@@ -100,13 +98,11 @@ def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
         return memory.rows(memory.QUICK if args.quick else memory.FULL, args.device)
     if args.command == "detector":
         return detector.rows(detector.QUICK if args.quick or gpu.REHEARSAL else detector.FULL, args.device)
-    if args.command == "fusion":
-        return fusion.rows([x for x in selected(args, "cpu") if " 64MB float32" in x.name], args.device)
     cases = selected(args, "headline")
     if args.command == "fingerprint":
         in_jax = not args.no_jax and "jax" in store.environment("cpu")["versions"]
         return fingerprint.rows(cases, Machine(args.arch, args.processors), in_jax)
-    return report.rows(cases) if args.command == "report" else traffic.rows(args.suite or "headline", cases)
+    return report.rows(cases)
 
 
 def adopt(path: Path) -> None:
@@ -127,7 +123,7 @@ def main() -> int:
         slower = list(store.regressions(args.files[0], args.files[1], args.threshold))
         print("\n".join(slower) or "No regressions.")
         return int(bool(slower))
-    if args.command in ("report", "traffic", "overhead", "fusion", "fingerprint", "memory", "detector"):
+    if args.command in ("report", "overhead", "fingerprint", "memory", "detector"):
         from . import publish
 
         rows = list(tqdm(listing(args), args.command, unit=" rows", disable=None))

@@ -6,6 +6,7 @@ from tricaffe._tune import trial
 from tricaffe.ops import offline
 from tricaffe.ops.launch import Launch, Machine
 
+from . import assembly
 from .cases import Case
 
 # Per multiprocessor, on sm_90.
@@ -17,7 +18,7 @@ def launches(case: Case, machine: Machine, direction: str = "both") -> list[Laun
     return trial.launches(case, machine._replace(deterministic=case.deterministic), direction)
 
 
-def occupancy(report: offline.Report, warps: int) -> float:
+def occupancy(report: assembly.Report, warps: int) -> float:
     """The share of a multiprocessor's warp slots that the kernel can fill."""
     registers = -(-report.registers // 8) * 8 * 32 * warps
     blocks = min(REGISTERS // registers, SHARED_BYTES // (report.shared_bytes + 1024), WARPS // warps, BLOCKS)
@@ -32,6 +33,6 @@ def rows(cases: Sequence[Case]) -> Iterator[dict[str, object]]:
             compiled = offline.compile_launch(launch, "sm_90")
             if compiled.hash not in seen:
                 seen.add(compiled.hash)
-                report = offline.report(compiled)
+                report = assembly.report(compiled)
                 head = {"case": case.name, "kernel": launch.kernel.__name__.removesuffix("_kernel")}
                 yield head | report._asdict() | {"occupancy": round(occupancy(report, launch.warps), 2)}

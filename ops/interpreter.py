@@ -2,8 +2,8 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -123,31 +123,3 @@ def run_on_numpy(
     with mended():
         for launch in plan.launches:
             launch.run(lambda x: buffers[x.slot])
-
-
-def only_program(program: int) -> AbstractContextManager[object]:
-    """Within this, a launch of one program runs this one."""
-    return patch.object(_Builder, "set_grid_idx", lambda builder, *_: setattr(builder, "grid_idx", (program, 0, 0)))
-
-
-@contextmanager
-def watching(on_access: Callable[[str, np.ndarray, np.ndarray, int], None]) -> Iterator[None]:
-    """Before each access, call `on_access` with "load", "store" or "atomic", the addresses, mask and item size."""
-
-    def watched(kind: str, method: str, pointers_at: int, mask_at: int) -> Any:
-        original = getattr(_Builder, method)
-
-        def access(*args: Any, **kwargs: Any) -> Any:
-            pointers = args[pointers_at]
-            mask = np.broadcast_to(args[mask_at].data, pointers.data.shape).astype(bool)
-            on_access(kind, pointers.data, mask, max(pointers.get_element_ty().primitive_bitwidth // 8, 1))
-            return original(*args, **kwargs)
-
-        return patch.object(_Builder, method, access)
-
-    with (
-        watched("load", "create_masked_load", 1, 2),
-        watched("store", "create_masked_store", 1, 3),
-        watched("atomic", "create_atomic_rmw", 2, 4),
-    ):
-        yield

@@ -48,9 +48,9 @@ class Output(NamedTuple):
 
 
 class Framework(Protocol):
-    """What checks and rules need of PyTorch or JAX."""
+    """What checks and derivatives need of PyTorch or JAX."""
 
-    np: Any  # `torch` or `jax.numpy`; rules use only what the two share
+    np: Any  # `torch` or `jax.numpy`; derivatives use only what the two share
     array_types: tuple[type, ...]
     array_name: str
     holds: Holds
@@ -86,7 +86,7 @@ class Framework(Protocol):
 
 
 class Call(NamedTuple, Generic[OwnOptions]):
-    """What a derivative rule knows of a call. Inputs that the primitive did not ask to keep are None."""
+    """What a derivative knows of a call. Inputs that the primitive did not ask to keep are None."""
 
     arrays: Sequence[Any]  # an Array for each input that was given
     inputs: Sequence[Tensor]
@@ -98,7 +98,7 @@ class Call(NamedTuple, Generic[OwnOptions]):
 class Primitive:
     """One custom op. Its launch plan is the function of its name in its family's `plan`.
 
-    Rules use None for a zero tangent or gradient, and need not cast their results.
+    Derivatives use None for a zero tangent or gradient, and need not cast their results.
     """
 
     name: str
@@ -117,8 +117,8 @@ class Primitive:
     # part's options, and the inputs with a leading axis of parts or None. The outputs are the parts', end to end.
     apart: Callable[..., tuple[AnyOptions, Sequence[Tensor] | None]] = lambda xp, options, *inputs: (options, None)
     returns: tuple[str, ...] = ("out",)  # the outputs' names; a call may lack the last ones; "name[]" is a list
-    kept_outputs: tuple[str, ...] = ()  # those that the rules read
-    drops_last: Callable[[AnyOptions], bool] | None = None  # whether the rules never read the last input, or list
+    kept_outputs: tuple[str, ...] = ()  # those that the derivatives read
+    drops_last: Callable[[AnyOptions], bool] | None = None  # whether derivatives skip the last input, or list
     # The inputs and options that came after the op's release, with their defaults. They go last in its schema.
     added: tuple[tuple[str, object], ...] = ()
     has_kernels: Callable[[AnyOptions], bool] = lambda options: True  # else a GPU runs the formula too
@@ -139,7 +139,7 @@ class Primitive:
     def kept(
         self, options: AnyOptions, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
-        """The inputs that the derivative rules may read, with None for the others, and the outputs that they may."""
+        """The inputs that the derivatives may read, with None for the others, and the outputs that they may."""
         if self.drops_last and self.drops_last(options):
             count = len(self.inputs) - 1
             inputs = (*inputs[:count], *(None,) * (len(inputs) - count))

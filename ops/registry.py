@@ -1,13 +1,13 @@
 """Every primitive, by name."""
 
-from .margin import rules as margin
-from .margin_loss import rules as margin_loss
-from .one_hot import rules as one_hot
-from .power import rules as power
-from .roi_align import rules as roi_align
-from .roi_align_3d import rules as roi_align_3d
-from .tile import rules as tile
-from .top_k import rules as top_k
+from .margin import derivatives as margin
+from .margin_loss import derivatives as margin_loss
+from .one_hot import derivatives as one_hot
+from .power import derivatives as power
+from .roi_align import derivatives as roi_align
+from .roi_align_3d import derivatives as roi_align_3d
+from .tile import derivatives as tile
+from .top_k import derivatives as top_k
 
 PRIMITIVES = {
     primitive.name: primitive

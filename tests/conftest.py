@@ -42,6 +42,25 @@ settings.register_profile(
 settings.load_profile("tricaffe")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as failed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
+    return report
+
+
+def pytest_itemcollected(item):
+    given = {name: str(value) for name, value in item.callspec.params.items()} if hasattr(item, "callspec") else {}
+    for mark in list(item.iter_markers("where")):
+        if all(given.get(name) in values for name, values in mark.kwargs.items()):
+            item.add_marker(*mark.args)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or the collector walks all of PyTorch and JAX again and again
 

@@ -146,7 +146,7 @@ def test_only_the_jax_extra_names_triton(wheel):
     assert 'extra == "jax"' in line
 
 
-def test_no_two_modules_or_families_import_each_other():
+def test_no_two_modules_or_folders_import_each_other():
     graph = {}
     for folder, package in (FOLDERS | {"bench": "bench"}).items():
         for path in (ROOT / folder).rglob("*.py"):
@@ -158,11 +158,15 @@ def test_no_two_modules_or_families_import_each_other():
                     found |= {base, *(f"{base}.{alias.name}" for alias in node.names)}
     assert "tricaffe.ops.primitive" in graph["tricaffe.ops.launch"]
     graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
-    families = {}
-    for name in (name for name in graph if name.startswith("tricaffe.ops.")):
-        own, *others = (x.split(".")[2] for x in (name, *graph[name]) if x.startswith("tricaffe.ops."))
-        families.setdefault(own, set()).update(set(others) - {own})
-    graphlib.TopologicalSorter(families).prepare()
+    siblings = {}  # an import counts between the two children of the deepest folder that holds both ends
+    for name, imported in graph.items():
+        for other in imported & graph.keys():
+            own, theirs = name.split("."), other.split(".")
+            depth = next((i for i, pair in enumerate(zip(own, theirs, strict=False)) if pair[0] != pair[1]), 0) + 1
+            siblings.setdefault(".".join(own[:depth]), set()).add(".".join(theirs[:depth]))
+    assert "tricaffe.torch.nn._pooling" in siblings["tricaffe.torch.nn._swaps"]
+    assert "tricaffe.ops.roi_align" not in siblings["tricaffe.ops.roi_align_3d"]
+    graphlib.TopologicalSorter({name: others - {name} for name, others in siblings.items()}).prepare()
 
 
 @pytest.mark.parametrize("origin", ["from_wheel", "from_git"])

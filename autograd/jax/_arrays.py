@@ -1,4 +1,4 @@
-"""JAX's array functions, as rules and formulas see them."""
+"""JAX's array functions, as derivatives and formulas see them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Each primitive becomes a JAX primitive, with its rules."""
+"""Each primitive becomes a JAX primitive, with its derivatives."""
 
 import functools
 import re

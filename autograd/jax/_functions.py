@@ -1,15 +1,18 @@
 """The public functions. The pages under docs/ give each one's formula and limits."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.typing import ArrayLike
 
 from tricaffe.ops import checks
+from tricaffe.ops.boxes.options import Interpolation, Reduction
 from tricaffe.ops.margin import spec as margin_spec
-from tricaffe.ops.margin_loss import head
+from tricaffe.ops.margin.spec import Fallback
 from tricaffe.ops.margin_loss import spec as loss_spec
+from tricaffe.ops.margin_loss import whole
+from tricaffe.ops.margin_loss.spec import LossReduction
 from tricaffe.ops.one_hot import spec as one_hot_spec
 from tricaffe.ops.power import spec as power_spec
 from tricaffe.ops.roi_align import spec as roi_spec
@@ -26,10 +29,7 @@ Boxes = ArrayLike | Sequence[ArrayLike]
 def power(x: ArrayLike, power: float = 1.0, scale: float = 1.0, shift: float = 0.0) -> jax.Array:
     """Compute `(shift + scale * x) ** power` for each element, as Caffe's Power layer does.
 
-    A negative base gives NaN unless `power` is whole. If `power` or `scale` is 0, the result is a constant and the
-    gradient is 0, even where `x` is NaN.
-
-    The options are static under `jax.jit`.
+    PyTorch's [`power`][tricaffe.torch.power] describes it in full.
 
     Args:
         x: Floats of any shape.
@@ -54,14 +54,12 @@ def power(x: ArrayLike, power: float = 1.0, scale: float = 1.0, shift: float = 0
 def tile(x: ArrayLike, tiles: int, axis: int = 1) -> jax.Array:
     """Join copies of `x` along one axis, as Caffe's Tile layer does.
 
-    The gradient of `x` is the sum over its copies.
-
-    The options are static under `jax.jit`.
+    PyTorch's [`tile`][tricaffe.torch.tile] describes it in full.
 
     Args:
         x: Floats, integers or bools, with at least one axis.
         tiles: The number of copies, at least 1.
-        axis: The axis that grows. A negative one counts from the end.
+        axis: The axis that grows.
 
     Returns:
         An array of `x`'s type that is `tiles` times as long along `axis`.
@@ -88,21 +86,15 @@ def bucket_one_hot(
 ) -> jax.Array:
     """Give the one-hot code of the bucket that each value falls in, as MyCaffe's OneHot layer does.
 
-    A bucket includes its lower edge. NaN and values below the range go to the first bucket, and values above it to the
-    last. The gradient is MyCaffe's stand-in for a derivative: the upstream gradient at the hot bucket, minus its sum
-    over the other buckets, divided by the number of buckets.
-
-    The options are static under `jax.jit`.
+    PyTorch's [`bucket_one_hot`][tricaffe.torch.bucket_one_hot] describes it in full.
 
     Args:
         x: Floats of any shape.
-        bins: The number of equal buckets between `min` and `max`, or a list of n + 1 rising edges for n buckets. With
-            edges, `min` and `max` are not used.
+        bins: The number of equal buckets between `min` and `max`, or a list of n + 1 rising edges for n buckets.
         min: The lower edge of the first bucket.
         max: The upper edge of the last bucket.
-        axis: The axis that the buckets replace, or `None` for a new last axis. That axis of `x` and all later ones must
-            have size 1. MyCaffe's default is 2.
-        min_axes: Axes of size 1 are appended until the result has this many. MyCaffe's default is 4.
+        axis: The axis that the buckets replace, or `None` for a new last axis.
+        min_axes: Axes of size 1 are appended until the result has this many.
 
     Returns:
         Zeros and ones of `x`'s type. By default the shape is `[*x.shape, buckets]`.
@@ -121,25 +113,17 @@ def bucket_one_hot(
 def cosin_add_m(cosine: ArrayLike, labels: ArrayLike, m: ArrayLike = 0.5) -> jax.Array:
     """Add an angle to each row's cosine at its label, as Caffe's CosinAddm layer does.
 
-    The label's entry `c` becomes `cos(acos(c) + m)`. If `c ≤ cos(π − m)` it becomes `c − m * sin(m)` instead, and if `c
-    ≥ 1` it stays. For new models, use [`angular_margin`][tricaffe.jax.angular_margin].
-
-    `m` may be traced. A label that is not below the number of classes gives NaN, unless `TRICAFFE_CHECK=1` makes it
-    raise.
+    PyTorch's [`cosin_add_m`][tricaffe.torch.cosin_add_m] describes it in full.
+    Here a bad label gives NaN, on a CPU too.
 
     Args:
         cosine: Cosines of shape `[N, classes]`. Further axes of size 1 are allowed.
         labels: Each row's class, as integers or whole floats of shape `[N]`. Further axes of size 1 are allowed. A
             negative label leaves its row unchanged.
-        m: The angle added at the label, in radians. It is a number between −π and π, a 0-d array, or an array with one
-            value per row.
+        m: The angle added at the label, in radians.
 
     Returns:
         An array with the shape and type of `cosine`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong.
 
     Examples:
         >>> print(tj.cosin_add_m(jnp.array([[0.5, 0.25]]), jnp.array([0]), m=0.5).round(4))
@@ -155,44 +139,25 @@ def angular_margin(
     *,
     cos_margin: ArrayLike = 0.0,
     scale: ArrayLike = 1.0,
-    fallback: str = "linear",
+    fallback: Fallback = "linear",
     straight_through: bool = False,
 ) -> jax.Array:
     """Turn cosines into logits, with an ArcFace or CosFace margin at each row's label.
 
-    The label's entry is clamped to `c` in [−1, 1]. With `θ = acos(c)`, it becomes `cos(θ + margin) − cos_margin`. Then
-    all entries are multiplied by `scale`. A margin or scale that is an array gets a gradient.
-
-    Past π the cosine rises again, which would reward a worse angle. So `fallback` replaces `cos(θ + margin)`:
-
-        "linear"        c − margin * sin(margin)    where θ + margin ≥ π
-        "continuous"    c − (1 − cos(margin))       where θ + margin ≥ π
-        "easy"          c                           where c ≤ 0
-        "clip"          −1, or 1                    where θ + margin is above π, or below 0
-        "none"          nowhere
-
-    `margin`, `cos_margin` and `scale` may be traced, and the other options are static. A label that is not below the
-    number of classes gives NaN, unless `TRICAFFE_CHECK=1` makes it raise.
+    PyTorch's [`angular_margin`][tricaffe.torch.angular_margin] describes it in full.
+    Here a bad label gives NaN, on a CPU too.
 
     Args:
         cosine: Cosines of shape `[N, classes]`.
         labels: Each row's class, as integers of shape `[N]` or `[N, 1]`. A row with a negative label gets no margin.
-        margin: The angle added at the label, in radians. It is a number between −π and π, a 0-d array, or an array with
-            one value per row.
-        cos_margin: What is then subtracted from the label's cosine, as in CosFace. It is a number, a 0-d array, or an
-            array with one value per row.
-        scale: The factor that turns cosines into logits. It is a number or a 0-d array.
-        fallback: What replaces `cos(θ + margin)` at large angles: `"linear"`, `"continuous"`, `"easy"`, `"clip"` or
-            `"none"`.
-        straight_through: Whether backward treats the margin as a constant offset, as insightface does. The values do
-            not change, and the slope at the label is `scale`.
+        margin: The angle added at the label, in radians.
+        cos_margin: What is then subtracted from the label's cosine, as in CosFace.
+        scale: The factor that turns cosines into logits.
+        fallback: What replaces `cos(θ + margin)` at large angles.
+        straight_through: Whether backward treats the margin as a constant offset, as insightface does.
 
     Returns:
         `scale * cosine`, with `scale * (cos(θ + margin) − cos_margin)` at each label, where θ is that entry's angle.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong.
 
     Examples:
         >>> print(tj.angular_margin(jnp.array([[0.5, 0.25]]), jnp.array([0]), margin=0.5, scale=4.0).round(4))
@@ -210,11 +175,11 @@ def margin_cross_entropy(
     *,
     cos_margin: ArrayLike = 0.0,
     scale: ArrayLike = 64.0,
-    fallback: str = "linear",
+    fallback: Fallback = "linear",
     straight_through: bool = False,
     sub_centers: int = 1,
     label_smoothing: float = 0.0,
-    reduction: str = "mean",
+    reduction: LossReduction = "mean",
     inter_top_k: int = 0,
     inter_margin: ArrayLike = 0.06,
     inter_filter: float = 0.0,
@@ -223,51 +188,32 @@ def margin_cross_entropy(
 ) -> Any:
     """Compute the ArcFace or CosFace loss from embeddings and class centres, in bounded memory.
 
-    It is the cross-entropy of [`angular_margin`][tricaffe.jax.angular_margin] applied to `normalize(embeddings) @
-    normalize(weight).T`, but it goes through the classes a chunk at a time. `margin`, `cos_margin` and `scale` get
-    gradients if they are arrays. The loss has no forward mode and no second derivative.
-
-    `inter_top_k`, `inter_filter` and `curriculum` are rules that change the cosines of the classes other than the
-    label. At most one of them may be on.
-
-    `margin`, `cos_margin`, `scale`, `inter_margin` and `curriculum` may be traced, and the other options are static. A
-    label that is not below the number of classes gives NaN, unless `TRICAFFE_CHECK=1` makes it raise.
+    PyTorch's [`margin_cross_entropy`][tricaffe.torch.margin_cross_entropy] describes it in full.
+    Here a bad label gives NaN, on a CPU too.
 
     Args:
         embeddings: Floats of shape `[B, D]`. They need not be normalised.
         weight: The class centres, of shape `[classes * sub_centers, D]`. They need not be normalised, and may have
             another float type than `embeddings`.
         labels: Each row's class, as integers of shape `[B]` or `[B, 1]`. A row with a negative label is ignored.
-        margin: The angle added at the label, in radians. It is a number between −π and π, a 0-d array, or an array with
-            one value per row.
-        cos_margin: What is then subtracted from the label's cosine, as in CosFace. It is a number, a 0-d array, or an
-            array with one value per row.
-        scale: The factor that turns cosines into logits. It is a number or a 0-d array.
-        fallback: What replaces `cos(θ + margin)` at large angles: `"linear"`, `"continuous"`, `"easy"`, `"clip"` or
-            `"none"`. [`angular_margin`][tricaffe.jax.angular_margin] describes them.
-        straight_through: Whether backward treats the margin as a constant offset, as insightface does. The values do
-            not change, and the slope at the label is `scale`.
-        sub_centers: The number of centres per class, from 1 to 64. A class's centres are adjacent rows of `weight`, and
-            the nearest one counts.
+        margin: The angle added at the label, in radians.
+        cos_margin: What is then subtracted from the label's cosine, as in CosFace.
+        scale: The factor that turns cosines into logits.
+        fallback: What replaces `cos(θ + margin)` at large angles.
+        straight_through: Whether backward treats the margin as a constant offset, as insightface does.
+        sub_centers: The number of centres per class, from 1 to 64.
         label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
-        reduction: `"mean"` over the rows that are not ignored, `"sum"`, or `"none"` for a loss per row. The mean of no
-            rows is 0.
+        reduction: `"mean"` over the rows that are not ignored, `"sum"`, or `"none"` for a loss per row.
         inter_top_k: How many of each row's nearest other classes get `inter_margin`, from 0 to 32.
-        inter_margin: The angle, in radians, by which those classes are moved nearer. Their cosine becomes `cos(θ −
-            inter_margin)`. It is a number or a 0-d array, and gets no gradient.
-        inter_filter: Another class's cosine counts as 0 if it is above this. 0 turns the filter off.
-        curriculum: CurricularFace's `t`, or `None` to turn that rule off. Another class's cosine `c` becomes `c * (t +
-            c)` if it is above the label's `cos(θ + margin)`. It is a number or a 0-d array, and gets no gradient.
+        inter_margin: The angle, in radians, by which those classes are moved nearer.
+        inter_filter: Another class's cosine counts as 0 if it is above this.
+        curriculum: CurricularFace's `t`, or `None` to turn that rule off.
         return_stats: Whether to return each row's statistics too.
 
     Returns:
         The loss, in float32, or in float64 if `embeddings` or `weight` is. It is 0-d, or `[B]` with `reduction="none"`.
         With `return_stats=True`, the result is `(loss, stats)`, where `stats` has each row's `label_cosine`,
         `rival_cosine` and `rival`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong. Two rules at once are wrong too.
 
     Examples:
         >>> loss = jax.jit(tj.margin_cross_entropy)(jnp.array([[3.0, 4.0]]), jnp.eye(2), jnp.array([1]))
@@ -276,8 +222,8 @@ def margin_cross_entropy(
     """
     options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction)
     inputs = loss_spec.inputs(XP, embeddings, weight, labels, margin_spec.Values(margin, cos_margin, scale))
-    rule = head.rule(inter_top_k, inter_margin, inter_filter, curriculum)
-    return head.loss(XP, inputs, options, rule, reduction, return_stats)
+    rule = whole.rule(inter_top_k, inter_margin, inter_filter, curriculum)
+    return whole.loss(XP, inputs, options, rule, reduction, return_stats)
 
 
 def cosine_top_k(
@@ -285,24 +231,16 @@ def cosine_top_k(
 ) -> tuple[jax.Array, jax.Array]:
     """Find each embedding's `k` nearest classes by cosine, in bounded memory.
 
-    The cosines are computed in float32, or in float64 if either input is, whatever autocast says. They have no
-    gradient. A class with a non-finite centre is never chosen.
-
-    The options are static under `jax.jit`.
+    PyTorch's [`cosine_top_k`][tricaffe.torch.cosine_top_k] describes it in full.
 
     Args:
         embeddings: Floats of shape `[B, D]`. They need not be normalised.
         weight: The class centres, or a gallery of embeddings, of shape `[classes * sub_centers, D]`.
         k: How many classes to return per row, from 1 to 2,048 and at most the number of classes.
-        sub_centers: The number of centres per class, from 1 to 64. A class's centres are adjacent rows of `weight`, and
-            the nearest one counts.
+        sub_centers: The number of centres per class, from 1 to 64.
 
     Returns:
         `(cosines, classes)`, each of shape `[B, k]`, with the nearest class first. They have no gradient.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong.
 
     Examples:
         >>> top_2 = jax.jit(lambda embeddings: tj.cosine_top_k(embeddings, jnp.eye(3), k=2))
@@ -332,20 +270,16 @@ def caffe_roi_align(
     output_size: Size,
     spatial_scale: float = 1.0,
     pad_ratio: float = 0.0,
-    interpolation: str = "bilinear",
+    interpolation: Interpolation = "bilinear",
     multi_interpolate: bool = False,
     *,
-    layout: str = "NHWC",
+    layout: Literal["NHWC", "NCHW"] = "NHWC",
     deterministic: bool = False,
 ) -> jax.Array:
     """Pool boxes of a feature map into a grid of bins, as Caffe's ROIAlign layer does, quirks included.
 
-    A box includes its last pixel, and each bin has one sample, at its centre. **A bilinear sample on or past the map's
-    last row or column gives 0.** Weights trained in Caffe rely on that. For new models, use
-    [`roi_align`][tricaffe.jax.roi_align].
-
-    The options are static under `jax.jit`. A box that is not finite or has an index out of range gives NaN, unless
-    `TRICAFFE_CHECK=1` makes it raise.
+    PyTorch's [`caffe_roi_align`][tricaffe.torch.caffe_roi_align] describes it in full.
+    Here a bad box gives NaN, on a CPU too.
 
     Args:
         input: The feature map, of shape `[N, H, W, C]` by default.
@@ -353,21 +287,14 @@ def caffe_roi_align(
             with one `[L, 4]` array per image, without the index, also works.
         output_size: The number of bins, as one integer or `(height, width)`.
         spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
-        pad_ratio: The share of the box's width or height that is first added on each side. Here the width is `x2 − x1 +
-            1`, and likewise the height.
-        interpolation: `"bilinear"` or `"bicubic"`. Bicubic uses Keys' kernel with a = −1, and gives no zeros at the
-            edge.
-        multi_interpolate: Whether a bin is the largest of four samples, at its quarter points, instead of the one at
-            its centre.
+        pad_ratio: The share of the box's width or height that is first added on each side.
+        interpolation: `"bilinear"` or `"bicubic"`.
+        multi_interpolate: Whether a bin is the largest of four samples.
         layout: The order of the axes of the features and the result: `"NHWC"` or `"NCHW"`.
         deterministic: Whether the features' gradient must have the same bits on every run on a GPU.
 
     Returns:
         The pooled boxes, of shape `[K, height, width, C]` by default.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong.
 
     Examples:
         >>> ramp = jnp.broadcast_to(jnp.arange(8.0)[:, None], (1, 8, 8, 1))  # each pixel holds its column
@@ -386,21 +313,17 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
-    interpolation: str = "bilinear",
+    interpolation: Interpolation = "bilinear",
     pad_ratio: float = 0.0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     box_grad: bool = False,
-    layout: str = "NHWC",
+    layout: Literal["NHWC", "NCHW"] = "NHWC",
     deterministic: bool = False,
 ) -> jax.Array:
     """Pool boxes of a feature map into a grid of bins, as `torchvision.ops.roi_align` does.
 
-    Each box is cut into equal bins, and each bin is the mean of a regular grid of interpolated samples. On a map W
-    pixels wide, a sample outside [−1, W] counts as 0, and any other is moved onto the map; the same holds for the
-    height. The keyword-only options go beyond torchvision's.
-
-    The options are static under `jax.jit`. A box that is not finite or has an index out of range gives NaN, unless
-    `TRICAFFE_CHECK=1` makes it raise.
+    PyTorch's [`roi_align`][tricaffe.torch.roi_align] describes it in full.
+    Here a bad box gives NaN, on a CPU too.
 
     Args:
         input: The feature map, of shape `[N, H, W, C]` by default. It may be uint8 or bool, which gives float32.
@@ -408,11 +331,9 @@ def roi_align(
             Without the index, they may be a list with one `[L, 4]` array per image, or a batch of shape `[N, L, 4]`.
         output_size: The number of bins, as one integer or `(height, width)`.
         spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
-            rounded up.
-        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
-            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
-        interpolation: `"bilinear"` or `"bicubic"`. Bicubic uses Keys' kernel with a = −0.75, as `grid_sample` does.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
+        interpolation: `"bilinear"` or `"bicubic"`.
         pad_ratio: The share of the box's width or height that is first added on each side.
         reduction: Whether a bin is the `"mean"` or the `"max"` of its samples.
         box_grad: Whether the boxes' coordinates get a gradient.
@@ -421,10 +342,6 @@ def roi_align(
 
     Returns:
         The pooled boxes, of shape `[K, height, width, C]` by default. A batch gives `N, L` in place of `K`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong.
 
     Examples:
         >>> ramp = jnp.broadcast_to(jnp.arange(8.0)[:, None], (1, 8, 8, 1))  # each pixel holds its column
@@ -448,22 +365,17 @@ def multiscale_roi_align(
     canonical_scale: float = 224,
     canonical_level: int = 4,
     levels: ArrayLike | None = None,
-    interpolation: str = "bilinear",
+    interpolation: Interpolation = "bilinear",
     pad_ratio: float = 0.0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     box_grad: bool = False,
-    layout: str = "NHWC",
+    layout: Literal["NHWC", "NCHW"] = "NHWC",
     deterministic: bool = False,
 ) -> jax.Array:
     """Pool each box from the map of a feature pyramid that suits its size.
 
-    This is [`roi_align`][tricaffe.jax.roi_align] over several maps at once. A map's level is `−log2(scale)`, rounded. A
-    box goes to the coarsest map whose level is at most `canonical_level + log2(sqrt(area) / canonical_scale)`, or else
-    to the finest map. If there are several maps to choose from, a box of negative area gives zeros. A map without boxes
-    gets a zero gradient.
-
-    The options are static under `jax.jit`. A box that is not finite or has an index out of range gives NaN, unless
-    `TRICAFFE_CHECK=1` makes it raise.
+    PyTorch's [`multiscale_roi_align`][tricaffe.torch.multiscale_roi_align] describes it in full.
+    Here a bad box gives NaN, on a CPU too.
 
     Args:
         features: From 1 to 16 maps, of shape `[N, H, W, C]` by default. The finest comes first, unless `levels` is
@@ -472,15 +384,13 @@ def multiscale_roi_align(
             Without the index, they may be a list with one `[L, 4]` array per image, or a batch of shape `[N, L, 4]`.
         output_size: The number of bins, as one integer or `(height, width)`.
         scales: For each map, its pixels per image pixel, such as `[1 / 8, 1 / 16]`.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
-            rounded up.
-        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
-            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
         canonical_scale: The side, in image pixels, of the smallest square box that belongs to `canonical_level`.
-        canonical_level: The level of such a box. Level 4 is the map of scale 1/16.
+        canonical_level: The level of such a box.
         levels: Integers of shape `[K]`, or `[N, L]` for a batch, that give each box's position in `features`, or `None`
             to choose by area.
-        interpolation: `"bilinear"` or `"bicubic"`. Bicubic uses Keys' kernel with a = −0.75, as `grid_sample` does.
+        interpolation: `"bilinear"` or `"bicubic"`.
         pad_ratio: The share of the box's width or height that is first added on each side.
         reduction: Whether a bin is the `"mean"` or the `"max"` of its samples.
         box_grad: Whether the boxes' coordinates get a gradient.
@@ -489,10 +399,6 @@ def multiscale_roi_align(
 
     Returns:
         The pooled boxes, of shape `[K, height, width, C]` by default. A batch gives `N, L` in place of `K`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong.
 
     Examples:
         >>> features = [jnp.full((1, 64, 64, 1), 8.0), jnp.full((1, 32, 32, 1), 16.0)]
@@ -516,16 +422,13 @@ def roi_align_rotated(
     aligned: bool = True,
     clockwise: bool = False,
     *,
-    layout: str = "NHWC",
+    layout: Literal["NHWC", "NCHW"] = "NHWC",
     deterministic: bool = False,
 ) -> jax.Array:
     """Pool rotated boxes of a feature map into a grid of bins, as mmcv's `roi_align_rotated` does.
 
-    The samples are laid out as in [`roi_align`][tricaffe.jax.roi_align], and then turned about the box's centre. Each
-    bin is the mean of its bilinear samples. The boxes get no gradient.
-
-    The options are static under `jax.jit`. A box that is not finite or has an index out of range gives NaN, unless
-    `TRICAFFE_CHECK=1` makes it raise.
+    PyTorch's [`roi_align_rotated`][tricaffe.torch.roi_align_rotated] describes it in full.
+    Here a bad box gives NaN, on a CPU too.
 
     Args:
         input: The feature map, of shape `[N, H, W, C]` by default. It may be uint8 or bool, which gives float32.
@@ -534,20 +437,14 @@ def roi_align_rotated(
             array per image, or a batch of shape `[N, L, 5]`.
         output_size: The number of bins, as one integer or `(height, width)`.
         spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
-            rounded up.
-        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
-            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
         clockwise: Whether a positive angle turns the box clockwise, in an image whose y axis points down.
         layout: The order of the axes of the features and the result: `"NHWC"` or `"NCHW"`.
         deterministic: Whether the features' gradient must have the same bits on every run on a GPU.
 
     Returns:
         The pooled boxes, of shape `[K, height, width, C]` by default. A batch gives `N, L` in place of `K`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong.
 
     Examples:
         >>> ramp = jnp.broadcast_to(jnp.arange(8.0)[:, None], (1, 8, 8, 1))  # each pixel holds its column
@@ -571,16 +468,13 @@ def multiscale_roi_align_rotated(
     canonical_scale: float = 224,
     canonical_level: int = 4,
     levels: ArrayLike | None = None,
-    layout: str = "NHWC",
+    layout: Literal["NHWC", "NCHW"] = "NHWC",
     deterministic: bool = False,
 ) -> jax.Array:
     """Pool each rotated box from the map of a feature pyramid that suits its size.
 
-    This is [`roi_align_rotated`][tricaffe.jax.roi_align_rotated] over several maps at once. Boxes go to their maps as
-    in [`multiscale_roi_align`][tricaffe.jax.multiscale_roi_align], with width times height as the area.
-
-    The options are static under `jax.jit`. A box that is not finite or has an index out of range gives NaN, unless
-    `TRICAFFE_CHECK=1` makes it raise.
+    PyTorch's [`multiscale_roi_align_rotated`][tricaffe.torch.multiscale_roi_align_rotated] describes it in full.
+    Here a bad box gives NaN, on a CPU too.
 
     Args:
         features: From 1 to 16 maps, of shape `[N, H, W, C]` by default. The finest comes first, unless `levels` is
@@ -590,13 +484,11 @@ def multiscale_roi_align_rotated(
             array per image, or a batch of shape `[N, L, 5]`.
         output_size: The number of bins, as one integer or `(height, width)`.
         scales: For each map, its pixels per image pixel, such as `[1 / 8, 1 / 16]`.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
-            rounded up.
-        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
-            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
         clockwise: Whether a positive angle turns the box clockwise, in an image whose y axis points down.
         canonical_scale: The side, in image pixels, of the smallest square box that belongs to `canonical_level`.
-        canonical_level: The level of such a box. Level 4 is the map of scale 1/16.
+        canonical_level: The level of such a box.
         levels: Integers of shape `[K]`, or `[N, L]` for a batch, that give each box's position in `features`, or `None`
             to choose by area.
         layout: The order of the axes of the features and the result: `"NHWC"` or `"NCHW"`.
@@ -604,10 +496,6 @@ def multiscale_roi_align_rotated(
 
     Returns:
         The pooled boxes, of shape `[K, height, width, C]` by default. A batch gives `N, L` in place of `K`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong.
 
     Examples:
         >>> features = [jnp.full((1, 64, 64, 1), 8.0), jnp.full((1, 32, 32, 1), 16.0)]
@@ -628,16 +516,13 @@ def roi_align_3d(
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
-    layout: str = "NDHWC",
+    layout: Literal["NDHWC", "NCDHW"] = "NDHWC",
     deterministic: bool = False,
 ) -> jax.Array:
     """Pool boxes of a volume into a three-dimensional grid of bins.
 
-    Each bin is the mean of a regular grid of trilinear samples. Along each axis they follow the rules of
-    [`roi_align`][tricaffe.jax.roi_align]. The boxes get no gradient.
-
-    The options are static under `jax.jit`. A box that is not finite or has an index out of range gives NaN, unless
-    `TRICAFFE_CHECK=1` makes it raise.
+    PyTorch's [`roi_align_3d`][tricaffe.torch.roi_align_3d] describes it in full.
+    Here a bad box gives NaN, on a CPU too.
 
     Args:
         input: The volume, of shape `[N, D, H, W, C]` by default. It may be uint8 or bool, which gives float32.
@@ -646,19 +531,13 @@ def roi_align_3d(
             image, or a batch of shape `[N, L, 6]`.
         output_size: The number of bins, as one integer or `(depth, height, width)`.
         spatial_scale: Voxels of `input` per image voxel, as one number or `(depth, height, width)`.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in voxels of
-            `input`, rounded up.
-        aligned: Whether to move the scaled box back by half a voxel, so that voxel i spans i to i + 1. If not, voxel i
-            is centred on i, and a box counts as at least one voxel long on each axis.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
         layout: The order of the axes of the volume and the result: `"NDHWC"` or `"NCDHW"`.
-        deterministic: As in the other RoI functions. This one's gradient has the same bits on every run either way.
+        deterministic: As in the other RoI functions.
 
     Returns:
         The pooled boxes, of shape `[K, depth, height, width, C]` by default. A batch gives `N, L` in place of `K`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape or option is wrong.
 
     Examples:
         >>> ramp = jnp.broadcast_to(jnp.arange(8.0)[:, None, None, None], (1, 8, 8, 8, 1))  # a voxel holds its slice

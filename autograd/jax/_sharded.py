@@ -11,8 +11,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from tricaffe.ops import checks
-from tricaffe.ops.margin.spec import Values, signed_labels, verify_labels
-from tricaffe.ops.margin_loss import head, shards, spec
+from tricaffe.ops.margin.spec import Fallback, Values, signed_labels, verify_labels
+from tricaffe.ops.margin_loss import shards, spec, whole
+from tricaffe.ops.margin_loss.spec import LossReduction
 from tricaffe.ops.portable import SWITCH
 from tricaffe.ops.top_k import spec as top_k_spec
 
@@ -55,11 +56,11 @@ def sharded_margin_cross_entropy(
     num_classes: int | None = None,
     cos_margin: ArrayLike = 0.0,
     scale: ArrayLike = 64.0,
-    fallback: str = "linear",
+    fallback: Fallback = "linear",
     straight_through: bool = False,
     sub_centers: int = 1,
     label_smoothing: float = 0.0,
-    reduction: str = "mean",
+    reduction: LossReduction = "mean",
     inter_top_k: int = 0,
     inter_margin: ArrayLike = 0.06,
     inter_filter: float = 0.0,
@@ -122,7 +123,7 @@ def sharded_margin_cross_entropy(
         11.88
     """
     options = spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction)
-    rule = head.rule(inter_top_k, inter_margin, inter_filter, curriculum)
+    rule = whole.rule(inter_top_k, inter_margin, inter_filter, curriculum)
     own = shards.checked(XP, embeddings, weight, labels, Values(margin, cos_margin, scale), options, rule)
     options = options._replace(stats=checks.flag("return_stats", return_stats))
     shard = _shard(axis_name, own.weight, options.sub_centers, num_classes)
@@ -149,7 +150,7 @@ def sharded_margin_cross_entropy(
     if reduction != "none":
         total, rows = lax.psum((loss.sum(), shards.counted(XP, own_labels, split.classes)), axis_name)
         loss = total / jnp.maximum(rows, 1) if options.mean else total
-    return (loss, shards.combined_stats(XP, shard, head.Stats(*stats), own_labels)) if stats else loss
+    return (loss, shards.combined_stats(XP, shard, whole.Stats(*stats), own_labels)) if stats else loss
 
 
 def sharded_cosine_top_k(

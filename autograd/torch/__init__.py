@@ -29,6 +29,7 @@ __all__ = [
     "multiscale_roi_align",
     "multiscale_roi_align_rotated",
     "nn",
+    "optim",
     "power",
     "roi_align",
     "roi_align_3d",

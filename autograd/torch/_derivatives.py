@@ -1,4 +1,4 @@
-"""Give a custom op its primitive's derivative rules.
+"""Give a custom op its primitive's derivatives.
 
 `torch.library.register_autograd` has no forward mode: under it, `torch.func.jvp` silently returns zeros. So each op
 gets an Autograd kernel of the kind that PyTorch generates for its own ops, and every transform works on the op itself,

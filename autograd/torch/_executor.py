@@ -1,13 +1,12 @@
 """Run a primitive on real tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
-import torch.utils.deterministic
 from torch import Tensor
 
 from tricaffe.ops import host
@@ -46,6 +45,15 @@ def _allocate(output: Output, inputs: Inputs, device: torch.device) -> Tensor:
     return torch.empty(output.shape, dtype=DTYPES[output.dtype], device=device, memory_format=layout_of(output))
 
 
+def _unfilled(empty: Callable[..., Tensor], device: torch.device) -> Tensor:
+    """In deterministic mode PyTorch fills a new tensor with NaN, but not a new storage. We write all that is read."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return empty(device=device)
+    model = empty(device="meta")
+    storage = torch.UntypedStorage(model.untyped_storage().nbytes(), device=device)
+    return model.new_empty(0, device=device).set_(storage, 0, model.shape, model.stride())
+
+
 def empty_outputs(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> list[Tensor]:
     """The op's fake kernel."""
     device = common_device(primitive, inputs)
@@ -75,7 +83,7 @@ def _launches_kernels(device: torch.device) -> bool:
 def _launch(plan: Plan, tensors: Inputs, device: torch.device) -> None:
     buffers = {slot: x for slot, x in enumerate(tensors) if x is not None}
     for x in plan.scratch:
-        buffers[x.slot] = torch.empty_strided(x.shape, x.strides, dtype=DTYPES[x.dtype], device=device)
+        buffers[x.slot] = _unfilled(partial(torch.empty_strided, x.shape, x.strides, dtype=DTYPES[x.dtype]), device)
     for x in plan.zeroed:
         buffers[x.slot].zero_()
     with import_module("tricaffe.ops.interpreter").mended() if interpreting() else torch.cuda.device(device):
@@ -123,18 +131,6 @@ def path_of(primitive: Primitive, device: torch.device) -> str:
 
 
 def run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
-    """In deterministic mode, PyTorch would fill each new tensor with NaN. We write every entry that is ever read."""
-    switch: Any = torch.utils.deterministic
-    if not (torch.are_deterministic_algorithms_enabled() and switch.fill_uninitialized_memory):
-        return _run(primitive, inputs, options)
-    switch.fill_uninitialized_memory = False
-    try:
-        return _run(primitive, inputs, options)
-    finally:
-        switch.fill_uninitialized_memory = True
-
-
-def _run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
     device = common_device(primitive, inputs)
     path = path_of(primitive, device) if primitive.has_kernels(options) else "formula"
     described = _describe_all(inputs, device)
@@ -147,7 +143,7 @@ def _run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[
         return _run_formula(primitive, inputs, options, outputs, device)
     if device.type == "cuda" and interpreting():  # on a host copy, as in Triton itself
         return [x.to(device) for x in run(primitive, [x if x is None else x.cpu() for x in inputs], options)]
-    results = [_allocate(x, inputs, device) for x in outputs]
+    results = [_unfilled(partial(_allocate, x, inputs), device) for x in outputs]
     if path == "kernels":
         _launch(plan_of(primitive, machine_of(device), options, results, inputs), [*inputs, *results], device)
     else:

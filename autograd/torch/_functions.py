@@ -10,10 +10,13 @@ import torch
 import torch.fx
 from torch import Tensor
 
+from tricaffe.ops.boxes.options import Interpolation, Reduction
 from tricaffe.ops.cosines.spec import Operands
 from tricaffe.ops.margin import spec as margin_spec
-from tricaffe.ops.margin_loss import head
+from tricaffe.ops.margin.spec import Fallback
 from tricaffe.ops.margin_loss import spec as loss_spec
+from tricaffe.ops.margin_loss import whole
+from tricaffe.ops.margin_loss.spec import LossReduction
 from tricaffe.ops.one_hot import spec as one_hot_spec
 from tricaffe.ops.power import spec as power_spec
 from tricaffe.ops.roi_align import spec as roi_spec
@@ -159,7 +162,7 @@ def angular_margin(
     *,
     cos_margin: float | Tensor = 0.0,
     scale: float | Tensor = 1.0,
-    fallback: str = "linear",
+    fallback: Fallback = "linear",
     straight_through: bool = False,
 ) -> Tensor:
     """Turn cosines into logits, with an ArcFace or CosFace margin at each row's label.
@@ -222,11 +225,11 @@ def margin_cross_entropy(
     *,
     cos_margin: float | Tensor = 0.0,
     scale: float | Tensor = 64.0,
-    fallback: str = "linear",
+    fallback: Fallback = "linear",
     straight_through: bool = False,
     sub_centers: int = 1,
     label_smoothing: float = 0.0,
-    reduction: str = "mean",
+    reduction: LossReduction = "mean",
     inter_top_k: int = 0,
     inter_margin: float | Tensor = 0.06,
     inter_filter: float = 0.0,
@@ -292,8 +295,8 @@ def margin_cross_entropy(
     operands = autocast_type(embeddings)
     options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction, operands)
     inputs = loss_spec.inputs(XP, embeddings, weight, labels, margin_spec.Values(margin, cos_margin, scale))
-    rule = head.rule(inter_top_k, inter_margin, inter_filter, curriculum)
-    return head.loss(XP, inputs, options, rule, reduction, return_stats)
+    rule = whole.rule(inter_top_k, inter_margin, inter_filter, curriculum)
+    return whole.loss(XP, inputs, options, rule, reduction, return_stats)
 
 
 def cosine_top_k(embeddings: Tensor, weight: Tensor, k: int = 1, *, sub_centers: int = 1) -> tuple[Tensor, Tensor]:
@@ -349,7 +352,7 @@ def caffe_roi_align(
     output_size: Size,
     spatial_scale: float = 1.0,
     pad_ratio: float = 0.0,
-    interpolation: str = "bilinear",
+    interpolation: Interpolation = "bilinear",
     multi_interpolate: bool = False,
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
@@ -401,9 +404,9 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
     *,
-    interpolation: str = "bilinear",
+    interpolation: Interpolation = "bilinear",
     pad_ratio: float = 0.0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     box_grad: bool = False,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
@@ -463,9 +466,9 @@ def multiscale_roi_align(
     canonical_scale: float = 224,
     canonical_level: int = 4,
     levels: Tensor | None = None,
-    interpolation: str = "bilinear",
+    interpolation: Interpolation = "bilinear",
     pad_ratio: float = 0.0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     box_grad: bool = False,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
@@ -483,15 +486,13 @@ def multiscale_roi_align(
             Without the index, they may be a list with one `[L, 4]` tensor per image, or a batch of shape `[N, L, 4]`.
         output_size: The number of bins, as one integer or `(height, width)`.
         scales: For each map, its pixels per image pixel, such as `[1 / 8, 1 / 16]`.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
-            rounded up.
-        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
-            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
         canonical_scale: The side, in image pixels, of the smallest square box that belongs to `canonical_level`.
-        canonical_level: The level of such a box. Level 4 is the map of scale 1/16.
+        canonical_level: The level of such a box.
         levels: Integers of shape `[K]`, or `[N, L]` for a batch, that give each box's position in `features`, or `None`
             to choose by area.
-        interpolation: `"bilinear"` or `"bicubic"`. Bicubic uses Keys' kernel with a = −0.75, as `grid_sample` does.
+        interpolation: `"bilinear"` or `"bicubic"`.
         pad_ratio: The share of the box's width or height that is first added on each side.
         reduction: Whether a bin is the `"mean"` or the `"max"` of its samples.
         box_grad: Whether the boxes' coordinates get a gradient.
@@ -500,11 +501,6 @@ def multiscale_roi_align(
     Returns:
         The pooled boxes, of shape `[K, C, height, width]` and of the features' type. They keep the order of `boxes`. A
         batch gives `N, L` in place of `K`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape, device or option is wrong. On a CPU, also if a box is not finite or has an index out of
-            range; on a GPU that box gives NaN.
 
     Examples:
         >>> features = [torch.full((1, 1, 64, 64), 8.0), torch.full((1, 1, 32, 32), 16.0)]
@@ -543,21 +539,14 @@ def roi_align_rotated(
             tensor per image, or a batch of shape `[N, L, 5]`.
         output_size: The number of bins, as one integer or `(height, width)`.
         spatial_scale: Map pixels per image pixel, such as 1/16 for a map of stride 16.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
-            rounded up.
-        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
-            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
         clockwise: Whether a positive angle turns the box clockwise, in an image whose y axis points down.
         memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
 
     Returns:
         The pooled boxes, of shape `[K, C, height, width]` and of the features' type. A batch gives `N, L` in place of
         `K`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape, device or option is wrong. On a CPU, also if a box is not finite or has an index out of
-            range; on a GPU that box gives NaN.
 
     Examples:
         >>> ramp = torch.arange(8.0).expand(1, 1, 8, 8)  # each pixel holds its column
@@ -597,13 +586,11 @@ def multiscale_roi_align_rotated(
             tensor per image, or a batch of shape `[N, L, 5]`.
         output_size: The number of bins, as one integer or `(height, width)`.
         scales: For each map, its pixels per image pixel, such as `[1 / 8, 1 / 16]`.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
-            rounded up.
-        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1. If not,
-            pixel i is centred on i, and a box counts as at least one map pixel wide and high.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
         clockwise: Whether a positive angle turns the box clockwise, in an image whose y axis points down.
         canonical_scale: The side, in image pixels, of the smallest square box that belongs to `canonical_level`.
-        canonical_level: The level of such a box. Level 4 is the map of scale 1/16.
+        canonical_level: The level of such a box.
         levels: Integers of shape `[K]`, or `[N, L]` for a batch, that give each box's position in `features`, or `None`
             to choose by area.
         memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
@@ -611,11 +598,6 @@ def multiscale_roi_align_rotated(
     Returns:
         The pooled boxes, of shape `[K, C, height, width]` and of the features' type. They keep the order of `boxes`. A
         batch gives `N, L` in place of `K`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape, device or option is wrong. On a CPU, also if a box is not finite or has an index out of
-            range; on a GPU that box gives NaN.
 
     Examples:
         >>> features = [torch.full((1, 1, 64, 64), 8.0), torch.full((1, 1, 32, 32), 16.0)]
@@ -658,20 +640,13 @@ def roi_align_3d(
             image, or a batch of shape `[N, L, 6]`.
         output_size: The number of bins, as one integer or `(depth, height, width)`.
         spatial_scale: Voxels of `input` per image voxel, as one number or `(depth, height, width)`.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in voxels of
-            `input`, rounded up.
-        aligned: Whether to move the scaled box back by half a voxel, so that voxel i spans i to i + 1. If not, voxel i
-            is centred on i, and a box counts as at least one voxel long on each axis.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
         memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last_3d`.
 
     Returns:
         The pooled boxes, of shape `[K, C, depth, height, width]` and of the volume's type. A batch gives `N, L` in
         place of `K`.
-
-    Raises:
-        TypeError: If an argument has the wrong type.
-        ValueError: If a shape, device or option is wrong. On a CPU, also if a box is not finite or has an index out of
-            range; on a GPU that box gives NaN.
 
     Examples:
         >>> ramp = torch.arange(8.0)[:, None, None].expand(1, 1, 8, 8, 8)  # each voxel holds its slice

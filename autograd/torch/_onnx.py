@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tricaffe.ops.arrays import Arrays
+from tricaffe.ops.boxes.options import BYTES, Options, pooled_type
 from tricaffe.ops.primitive import AnyOptions, Primitive, accumulator
 from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.ops.roi_align.array_geometry import choose_levels
-from tricaffe.ops.roi_align.spec import BYTES, Options, pooled_type
 
 from ._arrays import Traced
 from ._framework import XP, Inputs

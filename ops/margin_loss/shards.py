@@ -13,7 +13,7 @@ from ..cosines.spec import OPERANDS
 from ..margin import spec as margin_spec
 from ..primitive import Framework, Tensor, accumulator, outline
 from ..top_k import spec as top_k_spec
-from . import head, spec
+from . import spec, whole
 from .spec import ABSENT
 
 OnCentres = Callable[[Tensor], Sequence[Tensor]]
@@ -57,12 +57,12 @@ def checked(
     labels: Tensor,
     values: margin_spec.Values,
     options: spec.Options,
-    rule: head.Rule,
+    rule: whole.Rule,
 ) -> spec.Inputs:
     """Check one device's arguments before any leaves it."""
     inputs = spec.inputs(xp, embeddings, weight, labels, values)
     spec.outputs(options, *_described(xp, *inputs))
-    inputs = head.with_rule(xp, inputs, rule)
+    inputs = whole.with_rule(xp, inputs, rule)
     if rule.name:
         checks.shape(spec.RULES[rule.name], _described(xp, inputs.rule_value)[0])
     return inputs
@@ -140,11 +140,11 @@ def nearest(
 
 
 def label_cosines(xp: Framework, shard: Shard, inputs: spec.Inputs, sub_centers: int) -> tuple[Tensor, Tensor]:
-    """`head.label_cosines` for all rows, on every shard. Here and below, `inputs` hold all rows and local labels."""
+    """`whole.label_cosines` for all rows, on every shard. Here and below, `inputs` hold all rows and local labels."""
 
     def own(centres: Tensor) -> Sequence[Tensor]:
         centres = _or_one_class(xp, centres, sub_centers, math.nan)
-        return head.label_cosines(xp, inputs._replace(weight=centres), sub_centers)
+        return whole.label_cosines(xp, inputs._replace(weight=centres), sub_centers)
 
     both = xp.np.stack(shard.unpadded(own, xp.stopped(inputs.weight)))
     cosines, bounds = _from_label_shard(xp, shard.to_all(both))
@@ -156,7 +156,7 @@ def _picks(xp: Framework, shard: Shard, inputs: spec.Inputs, options: spec.Optio
 
     def search(centres: Tensor) -> Sequence[Tensor]:
         centres = _or_one_class(xp, centres, options.sub_centers, math.nan)
-        return head.nearest_others(xp, inputs._replace(weight=centres), options, count)
+        return whole.nearest_others(xp, inputs._replace(weight=centres), options, count)
 
     cosines, classes = shard.unpadded(search, xp.stopped(inputs.weight))
     owners, rows, places = _best(xp, shard.to_all(cosines))
@@ -164,7 +164,7 @@ def _picks(xp: Framework, shard: Shard, inputs: spec.Inputs, options: spec.Optio
 
 
 def partial(
-    xp: Framework, shard: Shard, inputs: spec.Inputs, options: spec.Options, rule: head.Rule, classes: int
+    xp: Framework, shard: Shard, inputs: spec.Inputs, options: spec.Options, rule: whole.Rule, classes: int
 ) -> Sequence[Tensor]:
     """A shard's [2, B] losses and log-sum-exps, then its stats if wanted. `classes` counts all shards' in use."""
     options = options._replace(mean=False, shard_of=(classes,), rule=rule.name)
@@ -177,7 +177,7 @@ def partial(
         # A class that no row uses keeps every input in the graph, and so the shard in backward's collectives.
         empty, weight = centres.shape[0] == 0, _or_one_class(xp, centres, options.sub_centers, 0.0)
         labels = inputs.labels * 0 - 1 if empty else inputs.labels
-        results, stats = head.fused(xp, inputs._replace(weight=weight, labels=labels), options)
+        results, stats = whole.fused(xp, inputs._replace(weight=weight, labels=labels), options)
         both = xp.np.stack([results.losses, results.log_sums])
         if empty and stats is not None:
             stats = stats._replace(rival_cosine=stats.rival_cosine * math.nan, rival=stats.rival * 0 - 1)
@@ -186,12 +186,12 @@ def partial(
     return shard.unpadded(loss, inputs.weight)
 
 
-def combined_stats(xp: Framework, shard: Shard, stats: head.Stats, labels: Tensor) -> head.Stats:
+def combined_stats(xp: Framework, shard: Shard, stats: whole.Stats, labels: Tensor) -> whole.Stats:
     """The stats of the device's own rows, whose `labels` these are, from the shard's stats of all rows."""
     np, (_, bad) = xp.np, margin_spec.sort_labels(labels, shard.split.classes)
     cosine, rival = (x[:, 0] for x in _merged(xp, shard, stats.rival_cosine[:, None], stats.rival[:, None]))
     cosine = np.where(bad, math.nan, np.where(rival < 0, -math.inf, cosine))
-    return head.Stats(_from_label_shard(xp, shard.to_owners(stats.label_cosine)), cosine, np.where(bad, -1, rival))
+    return whole.Stats(_from_label_shard(xp, shard.to_owners(stats.label_cosine)), cosine, np.where(bad, -1, rival))
 
 
 def combined(xp: Framework, gathered: Tensor, labels: Tensor, split: Split, options: spec.Options) -> Tensor:

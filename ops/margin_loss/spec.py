@@ -11,6 +11,7 @@ from ..margin import spec as margin_spec
 from ..primitive import Array, Framework, Output, Tensor, accumulator, without_trailing_ones
 
 ABSENT = -1e30  # the log-sum-exp of no classes; finite, so that differences and their gradients are too
+LossReduction = Literal["mean", "sum", "none"]
 RuleName = Literal["", "top_k", "filter", "curriculum"]
 RULES: dict[RuleName, str] = {"top_k": "inter_margin", "filter": "inter_filter", "curriculum": "curriculum"}
 """The name of each one's value."""

@@ -8,18 +8,8 @@ import triton
 import triton.language as tl
 
 from ..blocks import clamped, lanes_last, program_number, revealed, widened
-from .geometry import (
-    Sample,
-    Strides,
-    Table,
-    or_nan,
-    pixel_offsets,
-    placed_box,
-    plane_offsets,
-    sample_x,
-    sample_y,
-    tap,
-)
+from ..boxes.axis import Sample, tap
+from .geometry import Strides, Table, or_nan, pixel_offsets, placed_box, plane_offsets, sample_x, sample_y
 
 ROW_BITS = tl.constexpr(10)
 RUN = tl.constexpr(2**ROW_BITS.value)

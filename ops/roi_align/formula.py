@@ -8,14 +8,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .. import checks
 from ..arrays import Arrays, State
+from ..boxes.array_axis import first_sample, position, spread, taps
+from ..boxes.array_sums import MOST_SAMPLES, add_to_sum, check_table, merged_repeats, split
+from ..boxes.options import BYTES, Options, pooled_type
 from ..primitive import Tensor, accumulator
 from . import separable
-from .array_geometry import Boxes, first_sample, position, read_boxes, spread, taps
-from .spec import BYTES, BackwardOptions, Options, nchw, pooled_type, winner_type
+from .array_geometry import Boxes, read_boxes
+from .spec import BackwardOptions, nchw, winner_type
 
-MOST_SAMPLES = 256  # of each bin at a time
 Shapes = Sequence[Sequence[int]]
 
 
@@ -26,12 +27,6 @@ class _Samples(NamedTuple):
     exist: Tensor
     count: Tensor  # exist, and lie on the map
     taps: list[tuple[Tensor, Tensor]]  # rows of the table, without the last axis, and their weights
-
-
-def check_table(xp: Arrays, pixels: int, numbers: Tensor) -> None:
-    """The table's rows are numbered in the type of `numbers`, which in JAX has 32 bits by default."""
-    if xp.dtype(numbers) == "int32":
-        checks.extent(xp.holds, "without jax_enable_x64, the number of pixels in a batch", pixels, 0, 2**31 - 1)
 
 
 def _samples(xp: Arrays, options: Options, shapes: Shapes, boxes: Boxes, numbers: Tensor, real: str) -> _Samples:
@@ -103,29 +98,6 @@ def _visit(
     return xp.repeat((most + block - 1) // block, trip, state)
 
 
-def add_to_sum(xp: Arrays, total: Tensor, lost: Tensor, term: Tensor) -> tuple[Tensor, Tensor]:
-    """A running sum, and the digits that it could not hold. A traced formula has only one term."""
-    recent = lost + term
-    if xp.traced:
-        return recent, lost
-    larger = total + recent
-    return larger, xp.np.where(xp.np.isfinite(larger), recent - (larger - total), 0)
-
-
-def merged_repeats(xp: Arrays, grad: Tensor, *keys: Tensor | None) -> Tensor:
-    """`grad`, with each run of boxes that are equal in their `keys` added up in its first box.
-
-    Padding repeats one box thousands of times, whose equal terms would swamp a running sum in float32.
-    """
-    np, count = xp.np, grad.shape[0]
-    rows = [x.reshape((count, -1)) for x in keys if x is not None]
-    repeats = functools.reduce(np.logical_and, [(x[1:] == x[:-1]).all(1) for x in rows])
-    first = np.concatenate([xp.arange(1, grad) == 0, ~repeats])
-    run, flat = np.cumsum(first, 0) - 1, grad.reshape((count, -1))
-    sums = xp.take(xp.add_rows(np.zeros_like(flat), run, flat), run)
-    return np.where(first[:, None], sums, 0).reshape(grad.shape)
-
-
 def _gathered(
     xp: Arrays, options: Options, shapes: Shapes, table: Tensor, block: int, boxes: Boxes, given: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -175,7 +147,7 @@ def roi_align(
     if shapes[0][0] == 0:  # every box is bad, but points at some pixel
         maps = [np.concatenate([x, xp.zeros((1, *x.shape[1:]), xp.dtype(x), x)]) for x in maps]
     if separable.serves(options) and (xp.traced or not of_bytes):  # its products need the whole map as floats
-        length, parts = separable.boxes_at_once(xp, options, shapes), [separable.split(xp, x, real) for x in maps]
+        length, parts = separable.boxes_at_once(xp, options, shapes), [split(xp, x, real) for x in maps]
         pooled = functools.partial(separable.pooled, xp, options, parts)
     else:
         length, block = _block(xp, options, boxes.shape[0], channels)

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 
 from ..blocks import lanes_last, program_number, revealed, widened
+from ..boxes.axis import tap
+from ..boxes.sums import banked
 from .geometry import (
     Box,
     Level,
@@ -20,10 +22,7 @@ from .geometry import (
     sample,
     sample_x,
     sample_y,
-    tap,
 )
-
-TRIPS = tl.constexpr(16)
 
 
 @triton.jit
@@ -67,19 +66,6 @@ def _own_box(
     channel = widened(program // PARTS // count * CHANNELS, MODE.wide)
     number, box, level, good, live = placed_box(boxes, levels, table, pyramid, row, MODE)
     return program % PARTS, row, channel, box, level, pick_map(maps, number), good, live
-
-
-@triton.jit
-def banked(total: tl.tensor, recent: tl.tensor, trip: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Every few trips, move the `recent` sum into the `total`. What the total cannot hold stays behind.
-
-    One running float32 sum of a million samples would be 3% off. This one loses only the digits of a few samples.
-    """
-    if trip & (TRIPS - 1) == TRIPS - 1:
-        larger = total + recent
-        recent = tl.where(tl.abs(larger) < float("inf"), recent - (larger - total), 0.0)
-        total = larger
-    return total, recent
 
 
 @triton.jit

@@ -1,21 +1,22 @@
 """Launch plans."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from triton import JITFunction
 
 from ..blocks import TYPES
+from ..boxes.mode import Mode, mode_of, variant_of
+from ..boxes.options import Options
+from ..boxes.sampling import caffe_limit, least_areas
 from ..launch import Launch, Machine, Plan, cdiv, float_parts, needs_wide_offsets, opaque, power_of_two, size
-from ..primitive import ITEM_SIZE, Array, accumulator
+from ..primitive import Array, accumulator
 from ..tile.plan import copy
 from ..tuning import settings
 from .box_kernels import roi_boxes_kernel, roi_order_kernel
-from .geometry import Level, Mode, Strides, Table
+from .geometry import Level, Strides, Table
 from .kernels import roi_gather_kernel, roi_rows_kernel, roi_scatter_kernel
-from .sampling import caffe_limit, least_areas, tap_polynomials
-from .spec import BackwardOptions, Options, nchw, pooled_type
+from .spec import BackwardOptions, nchw
 from .tile_kernels import IMAGE_LINES, roi_masks_kernel, roi_tiles_kernel
 
 MASK_LINES = 32
@@ -24,47 +25,6 @@ ORDERED_BOXES = 16  # by one program
 
 def _strides(options: Options, x: Array | None) -> Strides | None:
     return Strides(*nchw(options, x.strides)) if x else None
-
-
-def mode_of(
-    options: Options,
-    dtypes: tuple[str, str],
-    channels: int,
-    strides: Sequence[Sequence[int]],
-    wide: bool,
-    pooled_channels_last: bool,
-) -> Mode:
-    """`dtypes` are the maps' and the boxes'. Each map's `strides` begin with those of the images and the channels."""
-    unit_axis, align = "", 1
-    if channels > 1 and all(steps[1] == 1 for steps in strides):
-        unit_axis = "c"
-        align = math.gcd(16, channels, *(step for steps in strides for step in (steps[0], *steps[2:])))
-    elif all(steps[-1] == 1 for steps in strides):
-        unit_axis = "x"
-    by_x1, by_y1, by_x2, by_y2 = options.derivative
-    return Mode(
-        options.geometry,
-        options.height,
-        options.width,
-        options.sampling_ratio,
-        options.aligned,
-        options.clockwise,
-        maximum=options.reduction == "max",
-        long_sums=options.reduction == "mean" and not 0 < options.sampling_ratio <= 4,
-        taps=4 if options.interpolation == "bicubic" else 2,
-        y_taps=tap_polynomials(options, by_y1 + by_y2),
-        x_taps=tap_polynomials(options, by_x1 + by_x2),
-        by_x1=by_x1,
-        by_y1=by_y1,
-        by_x2=by_x2,
-        by_y2=by_y2,
-        real=TYPES[accumulator(*dtypes)],
-        total=TYPES[accumulator(dtypes[0])],
-        wide=wide,
-        unit_axis=unit_axis,
-        align=align,
-        pooled_channels_last=pooled_channels_last,
-    )
 
 
 def _scene(
@@ -98,12 +58,6 @@ def _scene(
         tuple(float_parts(min(area, 1e38), real) for area in least_areas(options)),
     )
     return {"boxes": boxes, "table": table, "pyramid": pyramid, "MODE": mode}
-
-
-def variant_of(mode: Mode, dtype: str) -> str:
-    """The tuning table's name for a layout and type. Bytes go with the type that they are pooled into."""
-    bits = 8 * ITEM_SIZE[pooled_type(dtype)]
-    return "float64" if bits == 64 else f"{'nhwc' if mode.unit_axis == 'c' else 'nchw'}{bits}"
 
 
 def _launch(

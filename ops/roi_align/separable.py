@@ -5,19 +5,13 @@ A bin may have any number of samples, but only a few lie near one pixel. So no s
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from ..arrays import Arrays, finite
+from ..arrays import Arrays
+from ..boxes.array_axis import weights_along
+from ..boxes.array_sums import Split, split
+from ..boxes.options import Options
 from ..primitive import Tensor
-from .array_geometry import Axis, Boxes, first_sample, position, spread, taps
-from .spec import BYTES, Options
-
-
-class Split(NamedTuple):
-    """A matrix product would carry one NaN to every box, so the finite values and the others' places go apart."""
-
-    finite: Tensor
-    spoiled: Tensor  # 1 or 0; None for bytes
+from .array_geometry import Boxes
 
 
 def serves(options: Options) -> bool:
@@ -31,26 +25,6 @@ def boxes_at_once(xp: Arrays, options: Options, shapes: Sequence[Sequence[int]])
         max(max(images, 16) * height, max(channels, 16) * width) for images, channels, height, width in shapes
     )
     return max(xp.entries // (max(options.height, options.width) * longest), 1)
-
-
-def split(xp: Arrays, x: Tensor, real: str) -> Split:
-    if xp.dtype(x) in BYTES:
-        return Split(xp.cast(x, real), None)
-    fine = finite(x)
-    return Split(xp.cast(xp.np.where(fine, x, 0), real), xp.cast(~fine, real))
-
-
-def weights_along(xp: Arrays, options: Options, axis: Axis, pixels: int, is_x: bool) -> Tensor:
-    """[K, bins, pixels]: what each bin takes from each pixel."""
-    np, axis, geometry = xp.np, spread(axis, 4), xp.dtype(axis.start)
-    reach = 2 if options.interpolation == "bicubic" else 1
-    bins = xp.cast(xp.arange(options.width if is_x else options.height, axis.start), geometry)[None, :, None, None]
-    pixel = xp.cast(xp.arange(pixels, axis.start), geometry)[None, None, :, None]
-    nearby = xp.cast(xp.arange(4 * reach + 5, axis.start), geometry)[None, None, None]
-    sample = first_sample(xp, axis, bins, pixel - reach) + nearby
-    counts, around = taps(xp, options, axis, *position(xp, options, axis, bins, sample), is_x)
-    counts = counts & (sample < axis.samples) & (axis.visits > 0)
-    return sum(np.where(counts & (place == pixel), weight, 0) for place, weight in around).sum(3)  # type: ignore[union-attr]
 
 
 def _weights(

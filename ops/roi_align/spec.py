@@ -1,49 +1,29 @@
 """Options, checks and output shapes. One pair of primitives serves all the RoI functions."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from .. import checks
-from ..primitive import Array, Extent, Framework, Holds, Output, Tensor, accumulator, without_trailing_ones
-from . import batches
+from ..boxes import batches
+from ..boxes.options import (
+    BYTES,
+    MOST_SIDE,
+    Interpolation,
+    Options,
+    Reduction,
+    Size,
+    check_numbers,
+    check_ranges,
+    pooled_type,
+)
+from ..primitive import Array, Framework, Output, Tensor, accumulator, without_trailing_ones
 
-MOST_BINS = 4096  # per axis
-MOST_RATIO = 256
-MOST_SIDE = 2**22  # float32 still places a sample within half a pixel
 MOST_PIXELS_FOR_WINNERS = 2**30  # an adaptive maximum numbers its samples in int32
 MOST_MAPS = 16
-BYTES = ("uint8", "bool")  # images and masks, which are read as they are
-Size = int | Sequence[int]
-NO_DERIVATIVE = (0, 0, 0, 0)
-Geometry = Literal["box", "caffe", "rotated"]
-Interpolation = Literal["bilinear", "bicubic"]
-Reduction = Literal["mean", "max"]
 INTERPOLATIONS: tuple[Interpolation, ...] = get_args(Interpolation)
 REDUCTIONS: tuple[Reduction, ...] = get_args(Reduction)
-
-
-class Options(NamedTuple):
-    height: Extent
-    width: Extent
-    scales: tuple[float, ...]
-    geometry: Geometry = "box"
-    sampling_ratio: int = 0  # 0: adaptive
-    aligned: bool = False
-    clockwise: bool = False
-    interpolation: Interpolation = "bilinear"
-    pad_ratio: float = 0.0
-    reduction: Reduction = "mean"
-    canonical_scale: float = 224.0
-    canonical_level: float = 4.0
-    box_grad: bool = False
-    derivative: tuple[int, ...] = NO_DERIVATIVE  # how often the result is differentiated by x1, y1, x2 and y2
-    nhwc: bool = False  # the order of the axes, of maps and result alike
-    channels_last: bool = False  # the order in memory, of the result
-    deterministic: bool = False
-    # Above 0, the images come in groups of this many, and the rows hold equally many boxes of each group in turn.
-    group: Extent = 0
 
 
 class BackwardOptions(NamedTuple):
@@ -118,23 +98,8 @@ def over_pyramid(options: Options, scales: Sequence[float], canonical_scale: flo
         canonical_scale=checks.real("canonical_scale", canonical_scale),
         canonical_level=checks.real("canonical_level", canonical_level),
     )
-    _check_numbers(options)
+    check_numbers(options)
     return options
-
-
-def check_ranges(holds: Holds, options: Options) -> None:
-    checks.extent(holds, "output_size", options.height, 1, MOST_BINS)
-    checks.extent(holds, "output_size", options.width, 1, MOST_BINS)
-    _check_numbers(options)
-
-
-def _check_numbers(options: Options) -> None:
-    checks.within("sampling_ratio", options.sampling_ratio, 0, MOST_RATIO)
-    checks.within("pad_ratio", options.pad_ratio, -1e6, 1e6)
-    checks.within("canonical_scale", options.canonical_scale, 1e-6, 1e9)
-    checks.within("canonical_level", options.canonical_level, -32, 32)
-    for scale in options.scales:
-        checks.within("spatial_scale" if len(options.scales) == 1 else "scales", scale, 1e-9, 1e9)
 
 
 def pool(xp: Framework, features: Sequence[Tensor], boxes: Tensor, levels: Tensor, options: Options) -> Tensor:
@@ -203,10 +168,6 @@ def _check_maps(options: Options, maps: Sequence[Array], by_area: bool) -> None:
         if options.reduction == "max" and not options.sampling_ratio:
             subject = "the pixels of a map, for an adaptive maximum,"
             checks.extent(x.holds, subject, height * width, 1, MOST_PIXELS_FOR_WINNERS)
-
-
-def pooled_type(dtype: str) -> str:
-    return "float32" if dtype in BYTES else dtype
 
 
 def winner_type(options: Options) -> str:

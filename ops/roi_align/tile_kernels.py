@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from ..blocks import clamped, product, program_number, revealed, widened
+from ..blocks import program_number, revealed, widened
+from ..boxes.axis import bins_between, pixel_range, sample_range, visits_between, weights_on
+from ..boxes.sums import add_product
 from .geometry import (
-    Axis,
     Box,
     Level,
     Strides,
@@ -14,15 +15,11 @@ from .geometry import (
     pick_level,
     pick_map,
     pixel_offsets,
-    pixel_range,
     plane_offsets,
-    position,
     read_box,
     sample,
-    sample_range,
     sample_x,
     sample_y,
-    weights_on,
 )
 from .kernels import load_pooled
 
@@ -124,32 +121,6 @@ def _owner(starts: tl.tensor, item: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def bins_between(axis: Axis, span: tl.tuple, BINS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first of the bins that may have a sample between two positions, and their number."""
-    low, high = span
-    slack = 1e-3 + 2e-6 * (tl.abs(axis.start) + tl.abs(axis.step) * BINS)
-    flat = tl.abs(axis.step) < 1e-20
-    a, b = (low - slack - axis.start) / axis.step, (high + slack - axis.start) / axis.step
-    inset = 0.5 / tl.maximum(axis.samples, 1.0)
-    first = clamped(tl.where(flat, 0.0, tl.ceil(tl.minimum(a, b) - 1 + inset)), 0.0, BINS).to(tl.int32)
-    last = clamped(tl.where(flat, BINS, tl.floor(tl.maximum(a, b) - inset)), -1.0, BINS - 1).to(tl.int32)
-    return first, tl.maximum(last - first + 1, 0)
-
-
-@triton.jit
-def visits_between(axis: Axis, span: tl.tuple, bin_index: tl.tensor, MODE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Each bin's first sample that may lie between two positions, and a trip count that covers them in every bin."""
-    if MODE.ratio > 0:
-        first, trips = tl.zeros((), tl.int32), tl.full((), MODE.ratio, tl.int32)
-    else:  # a huge box has a sample on every pixel of the map, and a tile needs only its own
-        at, _ = position(axis, bin_index, 0, MODE)
-        spacing, count = tl.maximum(axis.step / axis.samples, 0.5), axis.visits.to(MODE.real)
-        first = clamped(tl.floor((span[0] - at) / spacing) - 1, 0.0, count).to(tl.int32)
-        trips = tl.max(clamped(tl.ceil((span[1] - at) / spacing) + 2, 0.0, count).to(tl.int32) - first)
-    return first, trips
-
-
-@triton.jit
 def _reach(
     box: Box,
     level: Level,
@@ -175,26 +146,6 @@ def _reach(
             tl.where(high_x >= level.width - 1, 1e30, high_x),
         )
     return (y - reach_y, high_y), (x - reach_x, high_x)
-
-
-@triton.jit
-def _tf32_part(x: tl.tensor) -> tl.tensor:
-    return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def add_product(values: tl.tensor, weights: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """sums + values @ weightsᵀ."""
-    if values.dtype == tl.float32 and PRECISION == "tf32x3":
-        # Written out, because Triton's own tf32x3 takes its operands through shared memory twice, at three times the
-        # instructions. Tensor cores truncate as they add, so the terms are summed apart from the running total.
-        big_values, big_weights = _tf32_part(values), _tf32_part(weights)
-        term = tl.dot(values - big_values, tl.trans(big_weights), input_precision="tf32")
-        term = tl.dot(big_values, tl.trans(weights - big_weights), term, input_precision="tf32")
-        sums += tl.dot(big_values, tl.trans(big_weights), term, input_precision="tf32")
-    else:
-        sums = product(values, tl.trans(weights.to(values.dtype)), sums, PRECISION)
-    return sums
 
 
 @triton.jit

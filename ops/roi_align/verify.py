@@ -1,19 +1,16 @@
 """The check of the boxes' values, on the host."""
 
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
+from ..boxes.array_axis import NUMPY
+from ..boxes.options import Options
 from ..primitive import Array
 from .array_geometry import read_boxes
-from .spec import Options, box_name, nchw
+from .spec import box_name, nchw
 
 HARMLESS = 1e20  # no option within the limits makes a coordinate below this overflow
-NUMPY: Any = SimpleNamespace(
-    np=np, cast=np.asarray, dtype=lambda x: x.dtype.name, stopped=lambda x: x, unfused=lambda x: x
-)
 
 
 def verify(options: Options, arrays: Sequence[Array], boxes: np.ndarray, levels: np.ndarray | None) -> None:

@@ -1,1 +1,1 @@
-"""RoIAlign for volumes. Each axis follows the rules of `roi_align`, and uses its code for them."""
+"""RoIAlign for volumes. Each axis is sampled as in `roi_align`, by the code in `boxes`."""

@@ -10,11 +10,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..roi_align.cpu import constants, on_threads
-from ..roi_align.cpu.caching import EntryPoint
-from ..roi_align.cpu.geometry import ENTRY, Record, Y, axis_type, list_entries, read_axis, set_reach
-from ..roi_align.cpu.memory import KINDS, as_type_of, compiled, greater, lesser, load, store
-from ..roi_align.cpu.slabs import MOST_STAGED
+from ..boxes.cpu.axis import ENTRY, Record, Y, axis_type, constants, list_entries, read_axis, set_reach
+from ..boxes.cpu.caching import EntryPoint
+from ..boxes.cpu.memory import KINDS, as_type_of, compiled, greater, lesser, load, store
+from ..boxes.cpu.threads import MOST_STAGED, on_threads
 from .spec import BackwardOptions, Options, along, ncdhw
 
 BAD = -1  # in place of a box's image

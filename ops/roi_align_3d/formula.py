@@ -8,11 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 
 from ..arrays import Arrays, State
+from ..boxes.array_axis import first_sample, position, spread, taps, weights_along
+from ..boxes.array_sums import MOST_SAMPLES, add_to_sum, check_table, merged_repeats, split
+from ..boxes.options import BYTES, pooled_type
 from ..primitive import Tensor, accumulator
-from ..roi_align import separable
-from ..roi_align.array_geometry import first_sample, position, spread, taps
-from ..roi_align.formula import MOST_SAMPLES, add_to_sum, check_table, merged_repeats
-from ..roi_align.spec import BYTES, pooled_type
 from .geometry import Boxes, read_boxes
 from .spec import BackwardOptions, Options, along, ncdhw
 
@@ -27,13 +26,13 @@ def _samples(
     np, rest, step = xp.np, numbers[None, None, None, None], 1
     counts, around = boxes.good[:, None, None, None, None], []
     for i in (2, 1, 0):
-        axis, rules = spread(boxes.axes[i], 5), along(options, i)
+        axis, planar = spread(boxes.axes[i], 5), along(options, i)
         visits, geometry = np.clip(xp.cast(axis.visits, "int64"), 1, None), xp.dtype(axis.start)
         visit, rest = xp.cast(rest % visits, geometry), rest // visits
         bins = xp.cast(xp.arange(options.bins[i], numbers), geometry).reshape((-1, *[1] * (3 - i)))
         if not options.sampling_ratio:  # of a bin far larger than the volume, only a window of samples is visited
             visit = visit + np.minimum(first_sample(xp, axis, bins, axis.near), axis.samples - axis.visits)
-        inside, pair = taps(xp, rules, axis, *position(xp, rules, axis, bins, visit), False)
+        inside, pair = taps(xp, planar, axis, *position(xp, planar, axis, bins, visit), False)
         counts = counts & inside & (axis.visits > 0)
         around.append([(xp.cast(voxel, "int64") * step, weight) for voxel, weight in pair])
         step = step * shape[2 + i]
@@ -81,8 +80,7 @@ def _multiplied(xp: Arrays, options: Options, volume: Tensor, boxes: Boxes) -> T
     (images, depth, height, width, channels), count = volume.shape, boxes.image.shape[0]
     real, (slices, rows, columns) = accumulator(xp.dtype(volume)), options.bins
     by_z, by_y, by_x = (
-        xp.cast(separable.weights_along(xp, along(options, i), boxes.axes[i], volume.shape[1 + i], False), real)
-        for i in range(3)
+        xp.cast(weights_along(xp, along(options, i), boxes.axes[i], volume.shape[1 + i], False), real) for i in range(3)
     )
     here = boxes.good[:, None] & (boxes.image[:, None] == xp.arange(images, boxes.image)[None])
     by_z = xp.np.where(here[:, None, :, None], by_z[:, :, None], 0).reshape((count * slices, images * depth))
@@ -93,7 +91,7 @@ def _multiplied(xp: Arrays, options: Options, volume: Tensor, boxes: Boxes) -> T
         x = xp.matmul(by_x[:, None], x.reshape((count, slices * rows, width, channels)))
         return x.reshape((count, slices, rows, columns, channels))
 
-    parts = separable.split(xp, volume, real)
+    parts = split(xp, volume, real)
     sums = pooled(parts.finite)
     if parts.spoiled is None:
         return sums

@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Arrays, finite
+from ..boxes.array_axis import NUMPY, Axis, read_axis
 from ..primitive import Array, Tensor, accumulator
-from ..roi_align.array_geometry import Axis, read_axis
-from ..roi_align.verify import NUMPY
 from .spec import Options, along, ncdhw
 
 

@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 
 from ..blocks import exact, lanes_last, program_number, revealed, widened
-from ..roi_align.geometry import (
+from ..boxes.axis import (
     Axis,
     Sample,
     as_index,
+    bins_between,
     finite,
     on_map,
     pixel_range,
@@ -17,10 +18,10 @@ from ..roi_align.geometry import (
     read_axis,
     sample_range,
     tap,
+    visits_between,
     weights_on,
 )
-from ..roi_align.kernels import banked
-from ..roi_align.tile_kernels import add_product, bins_between, visits_between
+from ..boxes.sums import add_product, banked
 
 
 class Grid(NamedTuple):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..boxes.mode import mode_of, variant_of
 from ..launch import Launch, Machine, Plan, cdiv, float_parts, needs_wide_offsets, opaque, power_of_two, size
 from ..primitive import Array, accumulator
-from ..roi_align.plan import mode_of, variant_of
 from ..tuning import settings
 from .kernels import (
     Grid,

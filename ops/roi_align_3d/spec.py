@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .. import checks
+from ..boxes import batches
+from ..boxes import options as planar
 from ..primitive import Array, Extent, Framework, Holds, Output, Tensor
-from ..roi_align import batches
-from ..roi_align import spec as planar
 
 MOST_BINS_IN_ALL = 2**30  # the kernels number a box's bins in int32
 COLUMNS = 7

@@ -35,7 +35,7 @@ def rows(capsys):
 
 
 def test_every_function_has_a_row():
-    assert {case.op for case in CASES} == set(tc.__all__) - {"nn"}
+    assert {case.op for case in CASES} == set(tc.__all__) - {"nn", "optim"}
     reached = {case.primitive for case in CASES} | {"label_cosine" for case in CASES if "curriculum" in case.options}
     assert reached == {name for name in PRIMITIVES if not name.endswith("_backward")}
 

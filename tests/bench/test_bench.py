@@ -134,7 +134,7 @@ def test_a_detectors_step_is_timed_before_and_after_each_swap_if_it_is_right(mon
     rows = list(detector.rows(detector.QUICK, "cpu"))
     assert [x["swaps"] for x in rows[:5]] == ["none", "poolers", "poolers and mask targets", "none", "mask targets"]
     assert all(x["ms"] > 0 for x in rows)
-    monkeypatch.setattr("tricaffe.torch.nn._pooling.masks.roi_align", lambda *x, **y: 1 - tc.roi_align(*x, **y))
+    monkeypatch.setattr("tricaffe.torch.nn._swaps.masks.roi_align", lambda *x, **y: 1 - tc.roi_align(*x, **y))
     with pytest.raises(RuntimeError, match="another result with our"):
         list(detector.rows(detector.QUICK, "cpu"))
 
@@ -322,19 +322,6 @@ def test_the_ceiling_reads_only_the_pixels_that_boxes_touch():
 @pytest.mark.parametrize(("ratios", "size"), [((0.5, 1.2, 2), "b"), ((1.1, 0.9, 2), "c"), ((2, 2, 0.9), "never")])
 def test_the_size_from_which_we_stay_ahead(ratios, size):
     assert publish.ahead_from(dict(zip("abc", ratios, strict=True))) == size
-
-
-@pytest.mark.slow
-def test_streaming_kernels_move_no_more_than_the_floor(tmp_path):
-    result = _bench(
-        "traffic", "-k", "(power 2|tile|one_hot|angular).* 256MB bf16", "--output", tmp_path / "traffic.jsonl"
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    rows = [json.loads(line) for line in (tmp_path / "traffic.jsonl").read_text().splitlines()]
-    assert {row["case"].split()[0] for row in rows} == set(cases.STREAMING)
-    for case in {row["case"] for row in rows}:
-        own = [row for row in rows if row["case"] == case]
-        assert sum(row["sectors MB"] for row in own) == pytest.approx(own[0]["floor MB"], rel=0.02)
 
 
 def test_the_overhead_table_covers_every_op(monkeypatch):

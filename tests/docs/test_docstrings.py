@@ -17,7 +17,7 @@ PUBLIC = {
     f"{package.__name__}.{name}": getattr(package, name)
     for package in (tricaffe, tc, tc.nn, tc.optim, tj)
     for name in package.__all__
-    if name != "nn"
+    if name not in ("nn", "optim")
 }
 METHODS = {
     f"{name}.{method}": function

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import torch
 
 import tricaffe.torch as tc
+from bench import assembly, report
 from bench import cases as bench_cases
-from bench import report
 from tests.support import switches
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import NchwJax, differentiate
@@ -70,7 +70,7 @@ def _fitting(launches, arch, may_spill=False):
         compiled = offline.compile_launch(x, arch)
         found[compiled.hash] = _name(x), compiled
     for name, compiled in found.values():
-        shared, spilled = compiled.metadata.shared, offline.spilled_bytes(compiled)
+        shared, spilled = compiled.metadata.shared, assembly.spilled_bytes(compiled)
         assert shared <= 1024 * SHARED_KB[arch], f"{name} needs {shared} bytes of shared memory"
         assert may_spill or not spilled, f"{name} spills {spilled} bytes"
     return list(found.values())
@@ -170,7 +170,7 @@ def jax_masks():
 
 def _report(launches, name, arch, **changes):
     x = next(x for x in launches if _name(x) == name)
-    return offline.report(offline.compile_launch(dataclasses.replace(x, **changes), arch))
+    return assembly.report(offline.compile_launch(dataclasses.replace(x, **changes), arch))
 
 
 def spills_are_seen(arch, few_warps):
@@ -233,7 +233,7 @@ def machine_code():
     kernels = [(name, compiled) for name, compiled in _fitting(launches, "sm_90") if name in watched]
     assert {name for name, _ in kernels} == watched
     for name, compiled in kernels:
-        found = offline.report(compiled)
+        found = assembly.report(compiled)
         assert found.load_bits == 128 or name not in wide_loads, (name, found)
         assert found.store_bits == 128 or name not in wide_stores, (name, found)
         assert found.tensor_cores or name not in PRODUCTS, (name, found)
@@ -243,8 +243,8 @@ def box_loads_stay_together(arch):
     """If ptxas puts a use between two of a channel's 28 loads, the warp waits for memory each time."""
     (x,) = (x for x in _real("roi_align FPN 1024x7x7 NCHW float32", arch) if _name(x) == "roi_boxes")
     compiled = offline.compile_launch(x, arch)
-    assert "LDG " * 28 in " ".join(re.findall(r"\b(LDG|FFMA)\b", offline.machine_code(compiled)))
-    assert offline.report(compiled).registers <= 128, "only one program would fit on a processor"
+    assert "LDG " * 28 in " ".join(re.findall(r"\b(LDG|FFMA)\b", assembly.machine_code(compiled)))
+    assert assembly.report(compiled).registers <= 128, "only one program would fit on a processor"
 
 
 def jax_lowering():

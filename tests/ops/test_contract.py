@@ -25,6 +25,14 @@ KNOWN = [json.loads(line) for line in Path(__file__).with_name("original_layers.
 @every_case
 @pytest.mark.also("jax-kernels")
 @gpu_types
+@pytest.mark.where("oldest", front=["torch-kernels"])
+@pytest.mark.where("newest", front=["jax-kernels"])
+@pytest.mark.where("gpu_check", front=["torch-kernels", "jax-kernels"])
+@pytest.mark.where("early", front=["torch-kernels"], dtype=["torch.bfloat16"])
+@pytest.mark.where(
+    "early", front=["jax-kernels"], dtype=["torch.bfloat16"], case=["multiscale", "stats", "power_fraction"]
+)
+@pytest.mark.where("sanitized", front=["torch-kernels"], dtype=["torch.bfloat16", "torch.float32"])
 def test_a_fixed_call(request, front, case, dtype, guarded):
     """Kernels run where they should, and nowhere else. This is also the quick check of a new GPU or Triton."""
     # Rounded operands move a logit by scale · epsilon, so the loss is judged apart, against PyTorch's own error.
@@ -39,6 +47,14 @@ def test_a_fixed_call(request, front, case, dtype, guarded):
 @pytest.mark.parametrize("case", HEAD_CASES, ids=str)
 @pytest.mark.also("jax-kernels")
 @gpu_types
+@pytest.mark.where("oldest", front=["torch-kernels"])
+@pytest.mark.where("newest", front=["jax-kernels"])
+@pytest.mark.where("gpu_check", front=["torch-kernels", "jax-kernels"])
+@pytest.mark.where("early", front=["torch-kernels"], dtype=["torch.bfloat16"])
+@pytest.mark.where(
+    "early", front=["jax-kernels"], dtype=["torch.bfloat16"], case=["multiscale", "stats", "power_fraction"]
+)
+@pytest.mark.where("sanitized", front=["torch-kernels"], dtype=["torch.bfloat16", "torch.float32"])
 def test_a_fixed_call_of_a_heads_option(request, front, case, dtype, guarded):
     inputs = case.inputs(dtype)
     results = front.run(case.call, inputs, case.leaves)
@@ -83,6 +99,9 @@ def _many_centres(api, *inputs):
     ],
     ids=str,
 )
+@pytest.mark.oldest
+@pytest.mark.gpu_check
+@pytest.mark.sanitized
 def test_beyond_a_gpus_block_sizes(kernels, case):
     with gpu_blocks():
         Torch(kernels).check(case.call, case.inputs(torch.float32), case.leaves)

@@ -13,7 +13,7 @@ from tests.support.cases import BY_NAME, CASES, HEAD_CASES
 from tests.support.frontends import assert_close, differentiate, expected
 from tests.support.switches import roi_forward
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels")]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels"), pytest.mark.gpu_check]
 every_case = pytest.mark.parametrize("case", CASES + HEAD_CASES, ids=str)
 
 
@@ -44,6 +44,7 @@ def _repeated(call, inputs, leaves, grad=None):
 
 
 @every_case
+@pytest.mark.early
 def test_no_host_wait_then_graph_replay_on_a_second_stream(case):
     inputs, stream, graph = case.inputs(torch.float32, DEVICE), cuda.Stream(), cuda.CUDAGraph()
     stream.wait_stream(cuda.current_stream())
@@ -62,6 +63,7 @@ def test_no_host_wait_then_graph_replay_on_a_second_stream(case):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.where("early", dtype=["torch.bfloat16"])
 def test_a_replayed_graph_orders_its_new_boxes(dtype):
     count, channels = sized((1500, 64), (3, 2))
     maps = [torch.randn(2, channels, 64 >> i, 96 >> i, device=DEVICE).to(dtype) for i in (0, 1)]
@@ -90,6 +92,7 @@ def test_a_second_device(case):
     _check(case, inputs, _step(case, inputs))
 
 
+@pytest.mark.early
 def test_new_sizes_and_margins_compile_no_new_kernel(monkeypatch):
     import triton
 
@@ -117,6 +120,7 @@ def test_new_sizes_and_margins_compile_no_new_kernel(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["roi_align", "caffe_max", "rotated", "roi_box_grad", "volume"])
+@pytest.mark.early
 def test_deterministic_mode_repeats_its_bits(name):
     case = BY_NAME[name]
     x, rois = case.inputs(torch.float32, DEVICE)
@@ -132,6 +136,7 @@ def test_deterministic_mode_repeats_its_bits(name):
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.bfloat16, 6e-3), (torch.float16, 1e-3), (torch.float32, 1e-5)], ids=str
 )
+@pytest.mark.where("early", dtype=["torch.bfloat16"], depth=["512"])
 def test_the_loss_has_no_race(rows, depth, dtype, tolerance):
     """Long pipelines at real sizes: a race shows as moving bits, or as an error above that of rounding."""
     rows, classes, depth = sized((rows, 150_001, depth), (2, 60, 64))
@@ -145,6 +150,7 @@ def test_the_loss_has_no_race(rows, depth, dtype, tolerance):
 
 
 @pytest.mark.parametrize("picks", [0, 3])
+@pytest.mark.early
 def test_rounding_a_float32_weight_has_no_race(picks):
     """The rule's margin is so small that another choice among near ties changes little."""
     rows, classes, depth = sized((128, 150_001, 512), (2, 60, 64))
@@ -159,6 +165,7 @@ def test_rounding_a_float32_weight_has_no_race(picks):
 
 @pytest.mark.parametrize("rows", [128, 1024])
 @pytest.mark.parametrize("weight_type", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.early
 def test_sub_centres_have_no_race(rows, weight_type):
     """Each class has one centre that faces the embeddings, so that rounding picks no other winner."""
     rows, classes, depth = sized((rows, 50_001, 512), (2, 20, 64))
@@ -174,6 +181,7 @@ def test_sub_centres_have_no_race(rows, weight_type):
 
 @pytest.mark.parametrize("rows", [128, 1024])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.where("early", dtype=["torch.bfloat16"])
 def test_the_search_has_no_race(rows, dtype):
     """Near ties may go either way, so each cosine is checked against its rank's, and against its own class's."""
     rows, classes, depth = sized((rows, 150_001, 512), (2, 70, 32))
@@ -187,6 +195,7 @@ def test_the_search_has_no_race(rows, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["multiscale", "loss"])
+@pytest.mark.early
 def test_compiled_with_cuda_graphs(name):
     case = BY_NAME[name]
     compiled = gpu.compiled(lambda *x: case.call(tc, *x), mode="reduce-overhead", fullgraph=True)
@@ -201,6 +210,7 @@ def test_compiled_with_cuda_graphs(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", ["angular_margin", "margin_cross_entropy"])
+@pytest.mark.early
 def test_cuda_graphs_follow_a_margin_on_the_host(op):
     x, labels, margin = torch.rand(8, 8, device=DEVICE), torch.arange(8, device=DEVICE), torch.tensor(0.0)
     inputs = [x] * (1 + ("entropy" in op)) + [labels]
@@ -211,6 +221,7 @@ def test_cuda_graphs_follow_a_margin_on_the_host(op):
 
 
 @pytest.mark.slow
+@pytest.mark.early
 def test_a_margin_schedule_records_no_new_cuda_graph(monkeypatch):
     head = tc.nn.ArcFaceLoss(9, 16, scale=4.0, device=DEVICE)
     inputs = torch.randn(2, 16, device=DEVICE), torch.tensor([3, 8], device=DEVICE)
@@ -227,6 +238,7 @@ def test_a_margin_schedule_records_no_new_cuda_graph(monkeypatch):
     assert REHEARSAL or max(captures) < 3  # the first steps warm up and record
 
 
+@pytest.mark.early
 def test_a_nan_margin_reaches_every_centre():
     inputs = [torch.randn(2, 16), torch.randn(9, 16), torch.tensor([float("nan"), 0.5]), torch.tensor([0, 1])]
     results = differentiate(
@@ -235,10 +247,12 @@ def test_a_nan_margin_reaches_every_centre():
     assert results[2].isnan().all()
 
 
+@pytest.mark.early
 def test_a_base_that_cancels_is_zero():
     assert tc.power(torch.tensor([10.0], device=DEVICE), 0.5, -0.1, 1.0).item() == 0
 
 
+@pytest.mark.early
 def test_subnormal_bases():
     x = torch.tensor([1e-40, 3e-39])
     for power in (0.5, -0.5, 1, 0.37):
@@ -248,6 +262,7 @@ def test_subnormal_bases():
 
 
 @pytest.mark.xdist_group("large")
+@pytest.mark.early
 class TestPast2To31Elements:
     @pytest.fixture(autouse=True)
     def _room(self):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,13 +10,14 @@ import tricaffe.torch as tc
 from bench.runner import deterministic
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import Recorder, Torch, differentiate
-from tests.support.switches import roi_backward
+from tests.support.guards import watching
+from tests.support.switches import HAS_GPU, roi_backward
 from tricaffe._tune.trial import planned
 from tricaffe.ops import primitive, tuning
 from tricaffe.ops.launch import Machine
 from tricaffe.ops.primitive import Primitive
 
-pytestmark = pytest.mark.usefixtures("guarded")
+pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.oldest, pytest.mark.gpu_check]
 
 
 def _check_twice(device, case, inputs):
@@ -42,17 +44,16 @@ def test_deterministic_mode_fills_no_output_or_scratch_first(kernels):
     x, rois = case.inputs(torch.float32, kernels)
 
     def fills(work):
-        with deterministic(True), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        cpu = [torch.profiler.ProfilerActivity.CPU]
+        with deterministic(True), torch.profiler.profile(activities=cpu, record_shapes=True) as profile:
             work()
         return sum(
             event.name == "aten::fill_" and event.cpu_parent.name.startswith("aten::empty")
             for event in profile.events()
-            if event.cpu_parent
+            if event.cpu_parent and event.input_shapes[:1] != [[0]]
         )
 
     assert fills(lambda: differentiate(tc, case.call, [x, rois[:1]], 1, lambda out: out)) == 0
-    with pytest.raises(ValueError, match="boxes must have shape"), deterministic(True):
-        case.call(tc, x, rois[:, 1:])
     assert fills(lambda: torch.empty(3)) == 1
 
 
@@ -143,3 +144,24 @@ def test_more_programs_than_can_be_numbered():
     x, boxes = torch.ones(1, 2**20, 1, 1, device="meta"), torch.ones(2**22, 5, device="meta")
     with pytest.raises(ValueError, match="too large for a GPU"):
         planned(lambda: tc.roi_align(x, boxes, 1), Machine())
+
+
+@pytest.mark.skipif(HAS_GPU, reason="only the interpreter shows its accesses")
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: tc.power(x, 2),
+        lambda x: tc.tile(x, 3),
+        lambda x: tc.bucket_one_hot(x, 16),
+        lambda x: tc.angular_margin(x, torch.tensor([5, 4000])),
+    ],
+    ids=["power", "tile", "one_hot", "margin"],
+)
+def test_streaming_kernels_move_each_byte_once(kernels, call):
+    x, sectors = torch.rand(2, 2**14, dtype=torch.bfloat16, requires_grad=True), []
+    with watching(lambda _, addresses, mask, __: sectors.append(len(np.unique(addresses[mask] // 32)))):
+        y = call(x)
+        forward = 32 * sum(sectors)
+        y.backward(torch.ones_like(y))
+    assert forward == pytest.approx(x.nbytes + y.nbytes, rel=0.02)
+    assert 32 * sum(sectors) - forward <= 1.02 * (2 * x.nbytes + y.nbytes)

@@ -45,6 +45,7 @@ def test_margin_gradients_on_both_sides_of_each_fallback(device, fallback):
 
 @pytest.mark.parametrize("fuse", [0, 1])
 @pytest.mark.parametrize("depth", [32, 24], ids=["direct", "copied"])
+@pytest.mark.oldest
 def test_fused_and_separate_kernels(kernels, small_blocks, fuse, depth):
     def call(api, *inputs):  # at a small scale every class has a share of the gradient
         return api.margin_cross_entropy(*inputs, scale=4.0)

@@ -37,6 +37,7 @@ def _top(front, embeddings, weight, *k, **options):
 
 @every_rule
 @pytest.mark.parametrize(("rows", "depth", "subs"), [(3, 16, 1), (18, 7, 2)], ids=["fused", "separate"])
+@pytest.mark.oldest
 def test_a_rule_with_every_gradient(kernels, rule, rows, depth, subs):
     def call(api, embeddings, weight, margin, scale, labels):
         options = {"sub_centers": subs, "label_smoothing": 0.1, "reduction": "none", "straight_through": subs > 1}
@@ -182,6 +183,8 @@ def test_top_k_is_as_exact_as_float32(device, types, depth):
     _same(found, reference.cosine_top_k(*(x.detach().cpu().double() for x in inputs), 3), TOLERANCE[torch.float32])
 
 
+@pytest.mark.oldest
+@pytest.mark.sanitized
 def test_the_largest_k_with_a_gpus_block_sizes(kernels):
     inputs = uniform(2, 16).float(), uniform(300, 16).float()
     with gpu_blocks(2), tuning.overridden({"loss": {}, "top_k": {}}):
@@ -225,6 +228,7 @@ def _all_close(actual, wanted):
 
 
 @pytest.mark.parametrize("how", ["compile", "export"])
+@pytest.mark.oldest
 def test_one_graph_serves_every_size(how):
     class Head(torch.nn.Module):
         def forward(self, embeddings, weight, labels):

@@ -24,6 +24,8 @@ def check():
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120", "gfx942", "gfx1100"])
+@pytest.mark.where("oldest", arch=["sm_75", "sm_90", "gfx942"])
+@pytest.mark.where("newest", arch=["sm_90"])
 def test_every_kernel_compiles(check, arch):
     check("every_kernel", arch)
 
@@ -34,20 +36,24 @@ def test_loss_variants_fit(check, arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "gfx942", "gfx1100"])
+@pytest.mark.where("oldest", arch=["sm_90"])
 def test_box_variants_fit(check, arch):
     check("box_variants", arch)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+@pytest.mark.where("oldest", arch=["sm_90"])
 def test_box_loads_stay_together(check, arch):
     check("box_loads_stay_together", arch)
 
 
+@pytest.mark.oldest
 def test_head_variants_fit(check):
     check("head_variants", "sm_90")
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+@pytest.mark.where("oldest", arch=["sm_90"])
 def test_modes_compile(check, arch):
     check("modes", arch)
 
@@ -66,6 +72,7 @@ def test_maps_of_bytes_compile(check):
     check("masks", "sm_90")
 
 
+@pytest.mark.oldest
 def test_extreme_sizes_compile(check):
     check("extreme_sizes")
 
@@ -75,6 +82,7 @@ def test_machine_code_at_real_sizes(check):
 
 
 @pytest.mark.parametrize("name", ["jax_lowering", "jax_head", "jax_compiles", "jax_masks", "jax_order"])
+@pytest.mark.where("newest", name=["jax_lowering"])
 def test_jax_lowers_to_triton_calls(check, name):
     if not (find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin")):
         pytest.skip("needs JAX's CUDA plugin, which `make test` installs")

@@ -5,7 +5,12 @@ import torch
 
 import tricaffe.torch as tc
 
-pytestmark = [pytest.mark.usefixtures("guarded", "small_blocks"), pytest.mark.also("torch-portable")]
+pytestmark = [
+    pytest.mark.usefixtures("guarded", "small_blocks"),
+    pytest.mark.also("torch-portable"),
+    pytest.mark.where("gpu_check", front=["torch-kernels", "jax-kernels"]),
+    pytest.mark.where("gpu_check", device=["kernels"]),
+]
 NAN, INF = float("nan"), float("inf")
 
 

@@ -36,6 +36,8 @@ def _torchvision(x, rois, *args):
 
 @pytest.mark.parametrize("case", POOLING, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, *[torch.bfloat16] * HAS_GPU], ids=str)
+@pytest.mark.oldest
+@pytest.mark.sanitized
 def test_both_backward_kernels(kernels, backward_kernel, case, dtype, guarded):
     inputs = case.inputs(dtype)
     inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last) if dtype == torch.bfloat16 else inputs[0]
@@ -257,6 +259,7 @@ def test_a_list_of_boxes(front):
 
 
 @pytest.mark.parametrize("repeatable", [False, True])
+@pytest.mark.where("gpu_check", device=["kernels"])
 def test_jax_takes_nhwc_without_a_transpose(request, device, repeatable, guarded):
     x = uniform(2, 8, 10, 19).float()
     with jax_on(device, x64=False) as jax:

@@ -30,6 +30,8 @@ def test_x_runs_along_the_width_and_z_along_the_depth(front):
 
 
 @layouts
+@pytest.mark.oldest
+@pytest.mark.sanitized
 def test_beyond_a_gpus_block_sizes(kernels, layout):
     x = uniform(1, 67, 3, 5, 9).float().contiguous(memory_format=layout)
     with gpu_blocks():
@@ -73,7 +75,7 @@ def test_the_loops_go_through_a_large_volume_by_slices(monkeypatch):
 
 
 def test_no_result_depends_on_the_number_of_threads(monkeypatch):
-    monkeypatch.setattr("tricaffe.ops.roi_align.cpu.TAPS_PER_THREAD", 1)
+    monkeypatch.setattr("tricaffe.ops.boxes.cpu.threads.TAPS_PER_THREAD", 1)
     inputs, results = [uniform(2, 19, 5, 6, 11).float(), CUBOIDS.repeat(9, 1)], []
     for threads in (1, 2, 5):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)

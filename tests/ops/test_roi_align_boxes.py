@@ -12,7 +12,7 @@ from tests.support.switches import roi_forward, wide_offsets
 from tricaffe._tune.trial import planned
 from tricaffe.ops.launch import Launch, Machine
 
-pytestmark = pytest.mark.usefixtures("guarded")
+pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.gpu_check]
 NAN, INF = float("nan"), float("inf")
 KERNELS = {
     "rows": ["roi_rows_kernel"],
@@ -48,6 +48,8 @@ def test_every_shape_of_patch(kernels, guarded, bins, ratio):
 
 @every_kernel
 @pytest.mark.parametrize("framework", [Torch, Jax])
+@pytest.mark.oldest
+@pytest.mark.early
 def test_a_pyramid(kernels, guarded, framework, kernel):
     with roi_forward(kernel):
         framework(kernels).check(_pyramid, [*_maps(), _scattered(7)], 0)
@@ -98,6 +100,7 @@ def test_boxes_go_by_image_and_then_along_a_z_curve(kernels):
     assert _order_of(kernels, torch.ones(2, 1, 32, 32), boxes[shuffle])[1] == shuffle.argsort().tolist()
 
 
+@pytest.mark.early
 def test_the_order_holds_each_row_once_whatever_the_boxes(kernels, unchecked):
     """Over 1,024 of them make two runs. Some are equal, some far away and some bad."""
     x, boxes = uniform(2, 1, 24, 24), _scattered(1100)

@@ -101,7 +101,7 @@ def test_threads_change_no_bit_and_end_with_the_call(cores, monkeypatch, channel
         return differentiate(tc, lambda api, *x: api.roi_align(*x, 7, 0.5, 2, **options), inputs, 1)
 
     started, start = [], threading.Thread.start
-    monkeypatch.setattr("tricaffe.ops.roi_align.cpu.TAPS_PER_THREAD", 100)
+    monkeypatch.setattr("tricaffe.ops.boxes.cpu.threads.TAPS_PER_THREAD", 100)
     monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread) or start(thread))
     inputs = [uniform(2, channels, 10, 19).float(), BOXES.float().repeat(5, 1)]
     cores(1)

@@ -11,7 +11,7 @@ import numba
 import numpy as np
 import pytest
 
-from tricaffe.ops.roi_align.cpu import caching
+from tricaffe.ops.boxes.cpu import caching
 
 POOLS = """
 import torch, tricaffe.torch as tc
@@ -124,11 +124,11 @@ def test_without_a_folder_for_the_cache(monkeypatch):
 
 
 def test_the_cache_follows_every_file_that_compiled_code_imports(cache, monkeypatch):
-    for path in caching.SOURCES:
-        if "import numba" in (text := path.read_text()) or "@compiled" in text:
-            for node in ast.parse(text).body:
-                if isinstance(node, ast.ImportFrom) and node.level and node.module:
-                    assert path.parents[node.level - 1] / f"{node.module}.py" in caching.SOURCES
+    for path in (path for path in caching.SOURCES[0].parents[2].rglob("*.py") if "@compiled" in path.read_text()):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ImportFrom) and node.level > 1 and node.module:
+                imported = path.parents[node.level - 1] / f"{node.module.replace('.', '/')}.py"
+                assert imported in caching.SOURCES or imported.name == "options.py"  # which no loop reads
     monkeypatch.setattr(caching, "SOURCES", [source := cache / "source.py"])
     for text, loaded in (("a", False), ("a", True), ("b", False)):
         source.write_text(text)

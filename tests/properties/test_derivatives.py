@@ -160,5 +160,6 @@ def second_derivatives_match_the_reference(call, path):
 
 
 @_on([op for op in OPS if op.differentiable and op.forward_mode], cpu=0.6, jax=0.05)
+@pytest.mark.where("oldest", effort=["0.6"])  # the CPU's
 def test_second_derivatives(for_all, op, path, effort):
     for_all(second_derivatives_match_the_reference, effort, call=_off_the_edges(op), path=path)

@@ -27,7 +27,7 @@ EFFORT = {
 
 
 def test_every_function_has_a_row():
-    assert BY_NAME.keys() == set(tc.__all__) - {"nn"}
+    assert BY_NAME.keys() == set(tc.__all__) - {"nn", "optim"}
 
 
 def matches_the_reference(call, path):
@@ -60,6 +60,7 @@ def test_the_16_bit_tolerance_of_the_loss_refuses_zeros_and_a_tenth(for_all):
     [(op, front) for op in OPS for front in EFFORT if "formula" not in front or "roi_align" in str(op)],
     ids=str,
 )
+@pytest.mark.where("sanitized", where=["torch-kernels"])
 def test_matches_the_reference(for_all, op, where):
     for_all(matches_the_reference, EFFORT[where], call=op.calls(), path=paths(where))
 

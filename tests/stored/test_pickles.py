@@ -1,6 +1,8 @@
-"""Modules that earlier releases pickled: format 1 is commit 99ecbbd, and format 2 is ab4760b."""
+"""What earlier releases stored: format 1 is commit 99ecbbd, 2 is ab4760b, and 3 is e1d26d3."""
 
 import copy
+import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,9 @@ import tricaffe.torch as tc
 
 from . import write
 
-every_format = pytest.mark.parametrize("version", [1, 2])
+pytestmark = pytest.mark.oldest
+
+every_format = pytest.mark.parametrize("version", [1, 2, 3])
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +24,8 @@ def _one_rank():
     torch.distributed.destroy_process_group()
 
 
-def stored(version):
-    return torch.load(Path(__file__).with_name(f"format{version}.pt"), weights_only=False)
+def stored(version, kind="format"):
+    return torch.load(Path(__file__).with_name(f"{kind}{version}.pt"), weights_only=False)
 
 
 @every_format
@@ -36,7 +40,7 @@ def test_each_module_gives_what_it_gave(version):
 @every_format
 def test_each_module_has_todays_options_and_state(version):
     today = {name: module for name, module, _ in write.modules()}
-    today["pyramid"].keep_scales = version == 1  # format 2 stored its default, which was False
+    today["pyramid"].keep_scales = version != 2  # format 2 stored its default, which was False
     for name, (module, inputs, result) in stored(version).items():
         assert module._keywords() == today[name]._keywords()
         today[name].load_state_dict(module.state_dict())
@@ -61,6 +65,25 @@ def test_old_poolers_keep_their_scales_on_a_padded_canvas():
     torch.testing.assert_close(second(maps, boxes, [(30, 30)]), result)
 
 
-def test_the_op_that_scripted_poolers_of_format_2_call():
-    maps = [torch.zeros(1, 1, side, side) for side in (32, 16, 8)]
-    assert torch.ops.tricaffe.scripted_read_scales(["a", "b", "c"], maps, [60, 128], ["a", "c"]) == [1 / 4, 1 / 16]
+@every_format
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_exported_and_scripted_files_give_what_they_gave(version):
+    found = stored(version, "graphs")
+    assert len(found) >= (1, 3, 4)[version - 1]
+    for name, (data, inputs, results) in found.items():
+        file = io.BytesIO(data.numpy().tobytes())
+        graph = torch.export.load(file).module() if name == "exported" else torch.jit.load(file)
+        torch.testing.assert_close(graph(*inputs), results)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_swapped_extractors_give_what_they_gave_without_their_libraries(version):
+    found = stored(version, "extractors")
+    assert len(found) == 3
+    for module, inputs, result in found.values():
+        torch.testing.assert_close(module(*inputs), result)
+
+
+def test_pickled_statistics():
+    stats = pickle.loads(b"ctricaffe.ops.margin_loss.head\nStats\n(I1\nI2\nI3\ntR.")
+    assert (stats.label_cosine, stats.rival) == (1, 3)

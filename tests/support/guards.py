@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
 from tricaffe.ops import interpreter
 from tricaffe.ops.launch import Launch
@@ -70,5 +71,28 @@ def in_bounds():
         if not np.any([(low <= used) & (used < high) for low, high in spans], 0).all():  # a pyramid's maps, at once
             raise IndexError(f"{ran[-1]}: {kind} out of bounds")
 
-    with patch.multiple(Launch, run=noting, bound=naming), interpreter.watching(check):
+    with patch.multiple(Launch, run=noting, bound=naming), watching(check):
         yield ran
+
+
+@contextmanager
+def watching(on_access):
+    """Before each access, call `on_access` with "load", "store" or "atomic", the addresses, mask and item size."""
+
+    def watched(kind, method, pointers_at, mask_at):
+        original = getattr(InterpreterBuilder, method)
+
+        def access(*args, **kwargs):
+            pointers = args[pointers_at]
+            mask = np.broadcast_to(args[mask_at].data, pointers.data.shape).astype(bool)
+            on_access(kind, pointers.data, mask, max(pointers.get_element_ty().primitive_bitwidth // 8, 1))
+            return original(*args, **kwargs)
+
+        return patch.object(InterpreterBuilder, method, access)
+
+    with (
+        watched("load", "create_masked_load", 1, 2),
+        watched("store", "create_masked_store", 1, 3),
+        watched("atomic", "create_atomic_rmw", 2, 4),
+    ):
+        yield

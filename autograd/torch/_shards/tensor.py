@@ -11,7 +11,7 @@ from torch.nn import Parameter
 
 from .._dtensor import is_dtensor
 from .._private import NAMES, version_of
-from . import rules
+from . import operators
 from .wrapper import Layout, ShardedError, Wrapper
 
 HOW_TO_SAVE = (
@@ -97,7 +97,7 @@ class ShardedTensor(Wrapper):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return rules.apply(op, args, kwargs or {})
+        return operators.apply(op, args, kwargs or {})
 
     @classmethod
     def __torch_function__(

@@ -1,18 +1,18 @@
-"""The modules: `tc.nn`. docs/modules.md lists them."""
+"""The modules: `tc.nn`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _moved  # noqa: F401
+from ._elementwise import AngularMargin, BucketOneHot, CosinAddm, Power, Tile
 from ._heads.losses import ArcFaceLoss, CosFaceLoss, CurricularFaceLoss
 from ._heads.sharded import ShardedArcFaceLoss, ShardedCosFaceLoss
-from ._layers import AngularMargin, BucketOneHot, CaffeRoIAlign, CosinAddm, Power, RoIAlign, RoIAlignRotated, Tile
-from ._pooling.masks import replace_mask_targets
+from ._pooling.planes import CaffeRoIAlign, RoIAlign, RoIAlignRotated
 from ._pooling.volumes import RoIAlign3d
+from ._swaps.masks import replace_mask_targets
 
 if TYPE_CHECKING:
     from ._pooling.multiscale import MultiScaleRoIAlign
-    from ._pooling.swap import replace_poolers, restore_poolers
+    from ._swaps.poolers import replace_poolers, restore_poolers
 
 __all__ = [
     "AngularMargin",
@@ -36,12 +36,14 @@ __all__ = [
 ]
 
 # These import torchvision where it is installed, which takes seconds: only their users pay for that.
-_LAZY = {"MultiScaleRoIAlign": "multiscale", "replace_poolers": "swap", "restore_poolers": "swap"}
+_LAZY = {"MultiScaleRoIAlign": "_pooling.multiscale"} | dict.fromkeys(
+    ("replace_poolers", "restore_poolers"), "_swaps.poolers"
+)
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
-        return getattr(import_module(f"._pooling.{_LAZY[name]}", __name__), name)
+        return getattr(import_module(f".{_LAZY[name]}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

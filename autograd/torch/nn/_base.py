@@ -102,7 +102,7 @@ class MarginLayer(Layer, Movable):
         if name not in self._scheduled:
             super().__setattr__(name, value)
         elif isinstance(value, Tensor) or (value is None and name == "curriculum"):
-            super().__setattr__(name, value)  # type: ignore[arg-type]
+            super().__setattr__(name, value)
             self._twins.pop(name, None)
         else:
             value = self._scheduled[name](name, value)

@@ -2,55 +2,21 @@
 
 import functools
 import math
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..sampling import caffe_limit, least_areas, tap_polynomials
-from ..spec import BackwardOptions, Options, nchw
+from ...boxes.cpu.axis import axis_type, by_samples, constants
+from ...boxes.cpu.memory import KINDS
+from ...boxes.cpu.threads import on_threads
+from ...boxes.options import Options
+from ..spec import BackwardOptions, nchw
 from . import slabs
-from .geometry import GEOMETRIES, LEVEL, MODE, axis_type
-from .memory import KINDS
 
-TAPS_PER_THREAD = 2**20  # starting a thread takes about as long as a tenth of these
 MOST_ADDENDS = 2**16  # that a pixel's gradient may have in float32: a box's samples, times the boxes
 MOST_ALIKE = 2**12  # of those from boxes that begin on one pixel, as padding does: their rounding errors add up
 _SUMS = {False: np.empty(0, "float32"), True: np.empty(0, "float64")}
 _BY_AREA = np.empty(0, "int64")
-
-
-def _sampled(options: Options) -> bool | None:
-    return True if options.reduction == "max" or options.geometry == "rotated" else None
-
-
-@functools.lru_cache(256)
-def constants(options: Options, sides: tuple[tuple[int, ...], ...]) -> tuple[np.ndarray, np.ndarray]:
-    """The mode, and a LEVEL for each map."""
-    mode, (by_x1, by_y1, by_x2, by_y2) = np.zeros(1, MODE), options.derivative
-    for name, value in {
-        "geometry": GEOMETRIES[options.geometry],
-        "ratio": options.sampling_ratio,
-        "aligned": options.aligned,
-        "clockwise": options.clockwise,
-        "maximum": options.reduction == "max",
-        "taps": 4 if options.interpolation == "bicubic" else 2,
-        "derivative": any(options.derivative),
-        "separable": _sampled(options) is None,
-        "pad_ratio": options.pad_ratio,
-        "bins": (options.height, options.width),
-        "by_low": (by_y1, by_x1),
-        "by_high": (by_y2, by_x2),
-    }.items():
-        mode[name] = value
-    for axis, order in enumerate((by_y1 + by_y2, by_x1 + by_x2)):
-        for tap, terms in enumerate(tap_polynomials(options, order)):
-            mode["polynomials"][0, axis, tap, -len(terms) :] = terms
-    levels = zip(options.scales, least_areas(options), sides, strict=True)
-    return mode, np.array(
-        [(scale, min(area, 1e38), [caffe_limit(n, scale) for n in side]) for scale, area, side in levels], LEVEL
-    )
 
 
 def _described(options: Options, arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -70,42 +36,6 @@ def _survey(
     levels = _BY_AREA if levels is None else levels.astype("int64")
     scene = slabs.survey(mode, pyramid, described, np.array(boxes, real, order="C"), levels, axes)
     return mode, described, axes, slabs.Scene(*scene)
-
-
-def on_threads(loop: Callable[[int, int], None], taps: float, cores: int) -> None:
-    """No thread outlives the call, so forking is safe."""
-    count = max(min(cores, int(taps // TAPS_PER_THREAD)), 1)
-    shares, errors = list(range(count)), list[BaseException]()
-
-    def work(busy: AbstractContextManager[object]) -> None:
-        with busy:
-            try:
-                while True:
-                    loop(shares.pop(), count)
-            except IndexError:
-                return  # no share is left
-            except Exception as error:
-                errors.append(error)
-
-    locks, threads = [threading.Lock() for _ in range(1, count)], []
-    try:
-        for lock in locks:
-            with suppress(RuntimeError):  # Python starts no thread as it shuts down
-                (thread := threading.Thread(target=work, args=(lock,))).start()
-                threads.append(thread)
-        work(nullcontext())
-    finally:
-        shares.clear()
-        while locks:  # the threads write to bare addresses, so not even Ctrl-C may free the arrays under them
-            try:
-                with locks[-1]:
-                    locks.pop()
-            except BaseException as error:
-                errors.append(error)
-    for thread in threads:
-        thread.join()
-    if errors:
-        raise errors[0]
 
 
 def _winners(winners: np.ndarray) -> np.ndarray:
@@ -131,7 +61,7 @@ def roi_align(
         scene.order,
         scene.groups,
         _SUMS[maps[0].itemsize == 8],
-        _sampled(options),
+        by_samples(options),
     )
     on_threads(loop, scene.taps * nchw(options, maps[0].shape)[1], cores)
 
@@ -172,7 +102,7 @@ def roi_align_backward(
         scene.order,
         scene.groups,
         sums,
-        _sampled(options),
+        by_samples(options),
     )
     on_threads(
         loop, scene.taps * backward.sizes[3 if options.nhwc else 1] + math.fsum(x.size for x in outputs) / 4, cores

@@ -7,8 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .geometry import Record, X, Y, sample, tap
-from .memory import add_product, compiled, inlined, lanes, lesser, load, load_number, read, store_number, write
+from ...boxes.cpu.axis import Record, X, Y, sample, tap
+from ...boxes.cpu.memory import (
+    add_product,
+    compiled,
+    inlined,
+    lanes,
+    lesser,
+    load,
+    load_number,
+    read,
+    store_number,
+    write,
+)
 
 
 class View(NamedTuple):

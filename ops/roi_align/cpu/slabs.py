@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .caching import EntryPoint
-from .geometry import ENTRY, Record, X, Y, list_entries, read_boxes
-from .memory import (
+from ...boxes.cpu.axis import ENTRY, Record, X, Y, list_entries
+from ...boxes.cpu.caching import EntryPoint
+from ...boxes.cpu.memory import (
     FLOAT32,
     FLOAT64,
     LANES,
@@ -29,9 +29,10 @@ from .memory import (
     store_number,
     zero_vector,
 )
+from ...boxes.cpu.threads import MOST_STAGED
+from .geometry import read_boxes
 from .pooling import View, Work, at, pool_samples, pool_separable, scatter_samples, scatter_separable
 
-MOST_STAGED = 20 * 2**20  # bytes per thread
 MOST_BINS = 2**12  # of a box that is staged
 PIXELS_PER_TAP = 6  # that can be staged in the time that a tap takes on one channel
 LEAST_LANES = 8  # channels, below which a vector is mostly waste

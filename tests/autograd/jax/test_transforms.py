@@ -47,7 +47,7 @@ def test_both_front_ends_have_the_same_signatures():
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values() if p.name not in own
         ]
 
-    names = set(tc.__all__) - {"nn"}
+    names = set(tc.__all__) - {"nn", "optim"}
     assert names == set(tj.__all__) - {"sharded_cosine_top_k", "sharded_margin_cross_entropy"}
     assert all(shared(getattr(tc, name)) == shared(getattr(tj, name)) for name in names)
 

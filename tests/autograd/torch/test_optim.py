@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tricaffe.torch as tc
 from tests.support.switches import HAS_GPU
 
+pytestmark = pytest.mark.oldest
+
 DEVICE = "cuda" if HAS_GPU else "cpu"
 EXACT = {"rtol": 1e-10, "atol": 1e-12}
 SETTINGS = [

@@ -10,6 +10,8 @@ import pytest
 from tests.support.pages import ROOT
 from tricaffe.torch import _derivatives, _private
 
+pytestmark = pytest.mark.oldest
+
 FORWARD_MODE = {
     "_SingleLevelFunction",
     "_functorch",

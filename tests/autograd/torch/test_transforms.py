@@ -56,6 +56,7 @@ def _hessian_product(function, leaves):
 
 
 @every_case
+@pytest.mark.oldest
 def test_opcheck(case):
     with Recorder() as recorder:
         differentiate(tc, case.call, case.inputs(torch.float32, DEVICE), case.leaves)
@@ -73,6 +74,7 @@ def test_opcheck(case):
 
 
 @every_case
+@pytest.mark.oldest
 def test_func_grad(case):
     function, leaves = _closed(tc, case, DEVICE)
     grads = func.grad(_energy(function), tuple(range(case.leaves)))(*leaves)
@@ -159,6 +161,7 @@ def test_jvp_inside_a_compiled_graph():
 
 
 @every_case
+@pytest.mark.oldest
 def test_export_save_and_load(case):
     class Model(torch.nn.Module):
         def forward(self, inputs):

@@ -10,8 +10,8 @@ from tricaffe.ops import checks
 from tricaffe.ops.cosines.products import normalised
 from tricaffe.ops.cosines.spec import MOST_CENTRES, MOST_DEPTH
 from tricaffe.ops.margin import spec as margin_spec
-from tricaffe.ops.margin_loss import head
 from tricaffe.ops.margin_loss import spec as loss_spec
+from tricaffe.ops.margin_loss import whole
 
 from ... import _dtensor
 from ..._arrays import Traced
@@ -75,7 +75,7 @@ class Head(MarginLayer):
             if self.curriculum is not None:
                 raise ValueError("curriculum must be None with curricular=True, which takes it from t")
             self.register_buffer("t", weight.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32)))
-        head.rule(self.inter_top_k, self.inter_margin, self.inter_filter, 0.0 if curricular else self.curriculum)
+        whole.rule(self.inter_top_k, self.inter_margin, self.inter_filter, 0.0 if curricular else self.curriculum)
         self._move_twins(weight.device)
         self.reset_parameters()
 
@@ -85,7 +85,7 @@ class Head(MarginLayer):
         if name in _FORM:
             loss_spec.options(**_FORM | {name: value})
         elif name in ("inter_top_k", "inter_filter"):
-            head.rule(**NO_RULE | {name: value})
+            whole.rule(**NO_RULE | {name: value})
         elif name == "sample_rate":
             checked_rate(value)
         elif name == "sparse_grad" and checks.flag(name, value):
@@ -190,17 +190,17 @@ class Head(MarginLayer):
         options = loss_spec.options(**form, operands=autocast_type(embeddings))
         return options._replace(stats=checks.flag("return_stats", return_stats))
 
-    def _rule(self, inter_margin: float | Tensor, curriculum: float | Tensor | None) -> head.Rule:
+    def _rule(self, inter_margin: float | Tensor, curriculum: float | Tensor | None) -> whole.Rule:
         # Never the buffer itself, which the next call, or DDP, may overwrite before backward.
         curriculum = self.t.clone() if self.curricular else curriculum
-        return head.rule(self.inter_top_k, inter_margin, self.inter_filter, curriculum)
+        return whole.rule(self.inter_top_k, inter_margin, self.inter_filter, curriculum)
 
     def _loss(self, embeddings: Tensor, labels: Tensor, margins: tuple[Any, Any], return_stats: bool) -> Any:
         """`margins` are those of the angle and of the cosine."""
         values = [*margins, *[self._value(name, embeddings) for name in VALUES[2:]]]
         run = untraced(self._run) if self._runs_eagerly() else self._run
         loss, *stats = run(embeddings, labels, values, return_stats)
-        return (loss, head.Stats(*stats)) if stats else loss
+        return (loss, whole.Stats(*stats)) if stats else loss
 
     def _runs_eagerly(self) -> bool:
         """torch.compile takes no sparse gradient."""

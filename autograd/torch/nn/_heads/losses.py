@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from tricaffe.ops import checks
+from tricaffe.ops.margin.spec import Fallback
+from tricaffe.ops.margin_loss.spec import LossReduction
 
 from .base import Head
 
@@ -26,15 +28,14 @@ class ArcFaceLoss(Head):
         margin: The angle added at the label, in radians.
         cos_margin: What is then subtracted from the label's cosine, as in CosFace.
         scale: The factor that turns cosines into logits.
-        fallback: What replaces `cos(θ + margin)` at large angles: `"linear"`, `"continuous"`, `"easy"`, `"clip"` or
-            `"none"`.
+        fallback: What replaces `cos(θ + margin)` at large angles.
         straight_through: Whether backward treats the margin as a constant offset, as insightface does.
         sub_centers: The number of centres per class, from 1 to 64.
         label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
         reduction: `"mean"` over the rows that are not ignored, `"sum"`, or `"none"` for a loss per row.
         inter_top_k: How many of each row's nearest other classes get `inter_margin`, from 0 to 32.
         inter_margin: The angle, in radians, by which those classes are moved nearer.
-        inter_filter: Another class's cosine counts as 0 if it is above this. 0 turns the filter off.
+        inter_filter: Another class's cosine counts as 0 if it is above this.
         curriculum: CurricularFace's `t`, or `None` to turn that rule off.
         sample_rate: The share of the classes that a training step uses, above 0 and at most 1 (Partial FC). The sample
             holds the batch's classes and random others, and the rest get a zero gradient.
@@ -44,10 +45,6 @@ class ArcFaceLoss(Head):
 
     Attributes:
         weight: The class centres, a parameter of shape `[num_classes * sub_centers, embedding_size]`.
-
-    Raises:
-        TypeError: If an option has the wrong type.
-        ValueError: If an option is out of range.
 
     Examples:
         >>> head = tc.nn.ArcFaceLoss(num_classes=10, embedding_size=4)
@@ -71,11 +68,11 @@ class ArcFaceLoss(Head):
         *,
         cos_margin: float | Tensor = 0.0,
         scale: float | Tensor = 64.0,
-        fallback: str = "linear",
+        fallback: Fallback = "linear",
         straight_through: bool = False,
         sub_centers: int = 1,
         label_smoothing: float = 0.0,
-        reduction: str = "mean",
+        reduction: LossReduction = "mean",
         inter_top_k: int = 0,
         inter_margin: float | Tensor = 0.06,
         inter_filter: float = 0.0,
@@ -154,8 +151,7 @@ class CurricularFaceLoss(ArcFaceLoss):
         margin: The angle added at the label, in radians.
         cos_margin: What is then subtracted from the label's cosine, as in CosFace.
         scale: The factor that turns cosines into logits.
-        fallback: What replaces `cos(θ + margin)` at large angles: `"linear"`, `"continuous"`, `"easy"`, `"clip"` or
-            `"none"`.
+        fallback: What replaces `cos(θ + margin)` at large angles.
         straight_through: Whether backward treats the margin as a constant offset, as insightface does.
         sub_centers: The number of centres per class, from 1 to 64.
         label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
@@ -169,10 +165,6 @@ class CurricularFaceLoss(ArcFaceLoss):
     Attributes:
         weight: The class centres, a parameter of shape `[num_classes * sub_centers, embedding_size]`.
         t: A 0-d buffer that starts at 0. It stays float32 when the module is cast to 16 bits.
-
-    Raises:
-        TypeError: If an option has the wrong type.
-        ValueError: If an option is out of range.
 
     Examples:
         >>> head = tc.nn.CurricularFaceLoss(num_classes=10, embedding_size=4)
@@ -189,11 +181,11 @@ class CurricularFaceLoss(ArcFaceLoss):
         *,
         cos_margin: float | Tensor = 0.0,
         scale: float | Tensor = 64.0,
-        fallback: str = "linear",
+        fallback: Fallback = "linear",
         straight_through: bool = False,
         sub_centers: int = 1,
         label_smoothing: float = 0.0,
-        reduction: str = "mean",
+        reduction: LossReduction = "mean",
         sample_rate: float = 1.0,
         sparse_grad: bool = False,
         device: torch.device | str | None = None,
@@ -238,7 +230,7 @@ class CosFaceLoss(Head):
         reduction: `"mean"` over the rows that are not ignored, `"sum"`, or `"none"` for a loss per row.
         inter_top_k: How many of each row's nearest other classes get `inter_margin`, from 0 to 32.
         inter_margin: The angle, in radians, by which those classes are moved nearer.
-        inter_filter: Another class's cosine counts as 0 if it is above this. 0 turns the filter off.
+        inter_filter: Another class's cosine counts as 0 if it is above this.
         curriculum: CurricularFace's `t`, or `None` to turn that rule off.
         sample_rate: The share of the classes that a training step uses, above 0 and at most 1 (Partial FC). The sample
             holds the batch's classes and random others, and the rest get a zero gradient.
@@ -248,10 +240,6 @@ class CosFaceLoss(Head):
 
     Attributes:
         weight: The class centres, a parameter of shape `[num_classes * sub_centers, embedding_size]`.
-
-    Raises:
-        TypeError: If an option has the wrong type.
-        ValueError: If an option is out of range.
 
     Examples:
         >>> head = tc.nn.CosFaceLoss(num_classes=10, embedding_size=4, reduction="none")
@@ -270,7 +258,7 @@ class CosFaceLoss(Head):
         scale: float | Tensor = 64.0,
         sub_centers: int = 1,
         label_smoothing: float = 0.0,
-        reduction: str = "mean",
+        reduction: LossReduction = "mean",
         inter_top_k: int = 0,
         inter_margin: float | Tensor = 0.06,
         inter_filter: float = 0.0,

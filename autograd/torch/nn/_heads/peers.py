@@ -13,7 +13,7 @@ from torch import Tensor
 from tricaffe.ops import checks
 from tricaffe.ops.cosines.spec import check_operands
 from tricaffe.ops.margin import spec as margin_spec
-from tricaffe.ops.margin_loss import head, shards
+from tricaffe.ops.margin_loss import shards, whole
 from tricaffe.ops.margin_loss.spec import Inputs, Options
 
 from ..._framework import XP, describe, is_portable
@@ -48,11 +48,11 @@ class Alone:
         return margin_spec.signed_labels(XP, labels, classes), [classes]
 
     def label_cosines(self, inputs: Inputs, sub_centers: int) -> tuple[Tensor, Tensor]:
-        return head.label_cosines(XP, inputs, sub_centers)
+        return whole.label_cosines(XP, inputs, sub_centers)
 
-    def loss(self, inputs: Inputs, options: Options, rule: head.Rule, reduction: str, sample: Sample) -> list[Tensor]:
+    def loss(self, inputs: Inputs, options: Options, rule: whole.Rule, reduction: str, sample: Sample) -> list[Tensor]:
         """The loss, then any stats."""
-        result: Any = head.loss(XP, inputs, options, rule, reduction, options.stats)
+        result: Any = whole.loss(XP, inputs, options, rule, reduction, options.stats)
         if not options.stats:
             return [result]
         loss, (*cosines, rival) = result
@@ -94,12 +94,12 @@ class Ranks:
     def label_cosines(self, inputs: Inputs, sub_centers: int) -> tuple[Tensor, Tensor]:
         return shards.label_cosines(XP, self.shard, inputs, sub_centers)
 
-    def loss(self, inputs: Inputs, options: Options, rule: head.Rule, reduction: str, sample: Sample) -> list[Tensor]:
+    def loss(self, inputs: Inputs, options: Options, rule: whole.Rule, reduction: str, sample: Sample) -> list[Tensor]:
         shard, split, labels = self.shard._replace(chosen=sample.chosen), self.split, self.labels
         own = slice(sum(self.rows[: self.index]), sum(self.rows[: self.index + 1]))
-        partial, *stats = shards.partial(XP, shard, head.with_rule(XP, inputs, rule), options, rule, sample.classes)
+        partial, *stats = shards.partial(XP, shard, whole.with_rule(XP, inputs, rule), options, rule, sample.classes)
         losses = shards.combined(XP, gather(partial[None], self.group, 1 / len(self.rows)), labels, split, options)
         loss = losses[own] if reduction == "none" else losses.sum()
         if options.mean:
             loss = loss / shards.counted(XP, labels, split.classes).clamp(min=1)
-        return [loss, *(shards.combined_stats(XP, shard, head.Stats(*stats), labels[own]) if stats else ())]
+        return [loss, *(shards.combined_stats(XP, shard, whole.Stats(*stats), labels[own]) if stats else ())]

@@ -14,7 +14,9 @@ from torch import Tensor
 from tricaffe.ops import checks
 from tricaffe.ops.cosines.spec import MOST_CENTRES
 from tricaffe.ops.margin import spec as margin_spec
+from tricaffe.ops.margin.spec import Fallback
 from tricaffe.ops.margin_loss import shards
+from tricaffe.ops.margin_loss.spec import LossReduction
 from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.ops.top_k import spec as top_k_spec
 
@@ -256,15 +258,14 @@ class ShardedArcFaceLoss(Sharded, ArcFaceLoss):
         margin: The angle added at the label, in radians.
         cos_margin: What is then subtracted from the label's cosine, as in CosFace.
         scale: The factor that turns cosines into logits.
-        fallback: What replaces `cos(θ + margin)` at large angles: `"linear"`, `"continuous"`, `"easy"`, `"clip"` or
-            `"none"`.
+        fallback: What replaces `cos(θ + margin)` at large angles.
         straight_through: Whether backward treats the margin as a constant offset, as insightface does.
         sub_centers: The number of centres per class, from 1 to 64.
         label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
         reduction: `"mean"` or `"sum"` over the rows of all ranks, or `"none"` for a loss per row of this rank.
         inter_top_k: How many of each row's nearest other classes get `inter_margin`, from 0 to 32.
         inter_margin: The angle, in radians, by which those classes are moved nearer.
-        inter_filter: Another class's cosine counts as 0 if it is above this. 0 turns the filter off.
+        inter_filter: Another class's cosine counts as 0 if it is above this.
         curriculum: CurricularFace's `t`, or `None` to turn that rule off.
         curricular: Whether to train as CurricularFace, with a buffer `t` that follows the label cosines of all ranks.
         sample_rate: The share of each shard that a training step uses, above 0 and at most 1 (Partial FC). The sample
@@ -303,11 +304,11 @@ class ShardedArcFaceLoss(Sharded, ArcFaceLoss):
         *,
         cos_margin: float | Tensor = 0.0,
         scale: float | Tensor = 64.0,
-        fallback: str = "linear",
+        fallback: Fallback = "linear",
         straight_through: bool = False,
         sub_centers: int = 1,
         label_smoothing: float = 0.0,
-        reduction: str = "mean",
+        reduction: LossReduction = "mean",
         inter_top_k: int = 0,
         inter_margin: float | Tensor = 0.06,
         inter_filter: float = 0.0,
@@ -366,7 +367,7 @@ class ShardedCosFaceLoss(Sharded, CosFaceLoss):
         reduction: `"mean"` or `"sum"` over the rows of all ranks, or `"none"` for a loss per row of this rank.
         inter_top_k: How many of each row's nearest other classes get `inter_margin`, from 0 to 32.
         inter_margin: The angle, in radians, by which those classes are moved nearer.
-        inter_filter: Another class's cosine counts as 0 if it is above this. 0 turns the filter off.
+        inter_filter: Another class's cosine counts as 0 if it is above this.
         curriculum: CurricularFace's `t`, or `None` to turn that rule off.
         sample_rate: The share of each shard that a training step uses, above 0 and at most 1 (Partial FC). The sample
             holds the batch's classes and random others. The rest get a zero gradient.
@@ -405,7 +406,7 @@ class ShardedCosFaceLoss(Sharded, CosFaceLoss):
         scale: float | Tensor = 64.0,
         sub_centers: int = 1,
         label_smoothing: float = 0.0,
-        reduction: str = "mean",
+        reduction: LossReduction = "mean",
         inter_top_k: int = 0,
         inter_margin: float | Tensor = 0.06,
         inter_filter: float = 0.0,

@@ -1,1 +1,1 @@
-"""The poolers over a feature pyramid, their TorchScript forms, and swapping them into other libraries' models."""
+"""The poolers, and their TorchScript forms."""

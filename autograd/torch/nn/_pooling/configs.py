@@ -28,4 +28,7 @@ def needs_aligned_in_a_config(init: Callable[Arguments, None]) -> Callable[Argum
 
 def _is_building_an_extractor() -> bool:
     frames = () if torch.compiler.is_compiling() else traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_code.co_name == "build_roi_layers" for frame, _ in frames)
+    builders = [
+        frame.f_globals.get("__name__", "") for frame, _ in frames if frame.f_code.co_name == "build_roi_layers"
+    ]
+    return any(name.partition(".")[0] in ("mmdet", "mmrotate") for name in builders)

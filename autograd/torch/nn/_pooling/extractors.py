@@ -15,7 +15,7 @@ from tricaffe.ops import checks
 from ..._framework import XP
 from ..._functions import Boxes, multiscale_roi_align, multiscale_roi_align_rotated
 from .._base import Layer
-from .._layers import RoIAlignRotated
+from .planes import RoIAlignRotated
 from .pyramid import in_one_type
 
 

@@ -10,6 +10,7 @@ import torch.fx
 from torch import Tensor
 
 from tricaffe.ops import checks
+from tricaffe.ops.boxes.options import Interpolation, Reduction
 from tricaffe.ops.roi_align import spec as roi_spec
 
 from ..._framework import XP
@@ -44,24 +45,19 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
     Args:
         featmap_names: The keys of the maps to pool from.
         output_size: The number of bins, as one integer or `(height, width)`.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in map pixels,
-            rounded up.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
         canonical_scale: The side, in image pixels, of the smallest square box that belongs to `canonical_level`.
-        canonical_level: The level of such a box. Level 4 is the map of scale 1/16.
+        canonical_level: The level of such a box.
         scales: For each of those maps, its pixels per image pixel. With `None`, a scale is the map's size over the
             largest image's, rounded to a power of two.
         keep_scales: Whether to keep the coarsest reading of the scales so far, since padding makes a map look finer
             than it is. With `False`, each call is read alone.
-        aligned: Whether to move the scaled box back by half a map pixel, so that pixel i spans i to i + 1.
+        aligned: Whether to move the scaled box back by half a pixel.
         interpolation: `"bilinear"` or `"bicubic"`.
         pad_ratio: The share of the box's width or height that is first added on each side.
         reduction: Whether a bin is the `"mean"` or the `"max"` of its samples.
         box_grad: Whether the boxes' coordinates get a gradient.
         memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last`.
-
-    Raises:
-        TypeError: If an option has the wrong type.
-        ValueError: If an option is out of range.
 
     Examples:
         >>> pooler = tc.nn.MultiScaleRoIAlign(["fine", "coarse"], output_size=7)
@@ -98,9 +94,9 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
         scales: Sequence[float] | None = None,
         keep_scales: bool = True,
         aligned: bool = False,
-        interpolation: str = "bilinear",
+        interpolation: Interpolation = "bilinear",
         pad_ratio: float = 0.0,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         box_grad: bool = False,
         memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
@@ -214,7 +210,8 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
             options["scales"] = read_scales(x, image_shapes, self.featmap_names, self._kept_scales())
             return pool_named_maps(x, boxes, **options)
         scales, readings, warning = revise_scales(x, image_shapes, self.featmap_names, self._readings, self.keep_scales)
-        pooled = pool_named_maps(x, boxes, **options | {"scales": scales})
+        options["scales"] = scales
+        pooled = pool_named_maps(x, boxes, **options)
         self._remember(readings, warning)  # only now, so that a call that raises changes nothing
         return pooled
 

@@ -23,14 +23,9 @@ class RoIAlign3d(Layer):
     Args:
         output_size: The number of bins, as one integer or `(depth, height, width)`.
         spatial_scale: Voxels of the volume per image voxel, as one number or `(depth, height, width)`.
-        sampling_ratio: Samples per bin along each axis, up to 256. With 0 or less, it is the bin's size in the volume's
-            voxels, rounded up.
-        aligned: Whether to move the scaled box back by half a voxel, so that voxel i spans i to i + 1.
+        sampling_ratio: Samples per bin along each axis, or 0 or less for adaptive sampling.
+        aligned: Whether to move the scaled box back by half a pixel.
         memory_format: The result's order in memory: `torch.contiguous_format` or `torch.channels_last_3d`.
-
-    Raises:
-        TypeError: If an option has the wrong type.
-        ValueError: If an option is out of range.
 
     Examples:
         >>> pooler = tc.nn.RoIAlign3d((3, 7, 7), spatial_scale=(1 / 2, 1 / 4, 1 / 4))

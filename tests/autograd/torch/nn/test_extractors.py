@@ -7,6 +7,7 @@ import copy
 import io
 import math
 import sys
+import types
 from types import ModuleType, SimpleNamespace
 
 import pytest
@@ -217,6 +218,9 @@ def test_a_config_that_names_our_layer_must_say_whether_it_is_aligned():
     def build_roi_layers(**config):
         return [tc.nn.RoIAlign(spatial_scale=scale, **config) for scale in SCALES]
 
+    assert not build_roi_layers(output_size=7)[0].aligned  # a user's own function of that name
+    names = {"__name__": "mmdet.models.roi_heads", "tc": tc, "SCALES": SCALES}
+    build_roi_layers = types.FunctionType(build_roi_layers.__code__, names)
     with pytest.raises(ValueError, match=r"aligned must be given.*TricaffeHook"):
         build_roi_layers(output_size=7, sampling_ratio=0)
     assert [build_roi_layers(output_size=7, aligned=x)[0].aligned for x in (False, True)] == [False, True]

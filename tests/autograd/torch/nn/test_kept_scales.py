@@ -15,7 +15,7 @@ import tricaffe.torch as tc
 
 from .test_poolers import NAMES, SCALES, SMALL, boxes_for, pyramid
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "error:MultiScaleRoIAlign")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*torch.jit", "error:MultiScaleRoIAlign"), pytest.mark.oldest]
 
 
 def pooler(**options):

@@ -11,6 +11,8 @@ import torch
 
 import tricaffe.torch as tc
 
+pytestmark = pytest.mark.oldest
+
 BOXES = torch.tensor([[0, 1.0, 2.0, 9.0, 11.0], [1, 3.5, 0.5, 12.0, 8.0]])
 TURNED = torch.tensor([[0, 6.0, 7.0, 8.0, 5.0, 0.4], [1, 5.0, 5.0, 3.0, 9.0, -1.0]])
 LABELS = torch.tensor([0, 1, -1, 3])

@@ -1,4 +1,4 @@
-"""`replace_mask_targets`, against the real libraries. The tests of detectron2 and mmdetection skip without them."""
+"""`replace_mask_targets`, against the real libraries. `make test-detectors` installs detectron2 and mmdetection."""
 
 import contextlib
 import sys
@@ -91,6 +91,26 @@ def test_mmdet(dtype, given):
         theirs = crop(True, **empty)
         with tc.nn.replace_mask_targets():
             torch.testing.assert_close(crop(True, **empty), theirs)
+
+
+def half_on():
+    """A mask, and a box whose one bin is exactly half on it. Unaligned, it would be wholly on it."""
+    return (torch.arange(4) >= 2).expand(1, 4, 4).contiguous(), torch.tensor([[1.5, 1, 2.5, 2]])
+
+
+def test_a_detectron2_target_of_exactly_a_half_is_on():
+    masks, boxes = half_on()
+    bitmasks = importorskip("detectron2.structures").BitMasks(masks.repeat(2, 1, 1))
+    ours, theirs, _ = before_and_after(lambda: bitmasks.crop_and_resize(torch.cat([boxes, boxes - 0.25]), 1))
+    assert ours.flatten().tolist() == theirs.flatten().tolist() == [True, False]
+
+
+def test_an_mmdet_target_of_exactly_a_half_is_on():
+    masks, boxes = half_on()
+    bitmaps = importorskip("mmdet.structures.mask").BitmapMasks(masks.numpy(), 4, 4)
+    arguments = torch.cat([boxes, boxes - 0.25]), (1, 1), torch.zeros(2).long()
+    ours, theirs, _ = before_and_after(lambda: bitmaps.crop_and_resize(*arguments).masks)
+    assert ours.ravel().tolist() == theirs.ravel().tolist() == [True, False]
 
 
 def test_a_mask_rcnn_step_keeps_its_losses_and_leaves_torchvision_no_roi_align():

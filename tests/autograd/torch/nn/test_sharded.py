@@ -106,6 +106,8 @@ ON_GPUS = {
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("group", [*ON_GPUS, "between_ranks"])
+@pytest.mark.gpu_check
+@pytest.mark.where("early", group=["first_checks"])
 def test_nccl(tmp_path, group):
     """A rehearsal has one rank, as most machines with a GPU do, on gloo."""
     ranks = cuda.device_count()

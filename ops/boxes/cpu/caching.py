@@ -24,7 +24,7 @@ def _renamed(function: Loop, signature: tuple[object, ...]) -> Loop:
     """
     processor = numba.config.CPU_NAME, numba.config.CPU_FEATURES, llvmlite.binding.get_host_cpu_name()
     features = numba.core.codegen.get_host_cpu_features()
-    sources = (*SOURCES, Path(function.__code__.co_filename))
+    sources = (*SOURCES, *sorted(Path(function.__code__.co_filename).parent.glob("*.py")))
     facts = [numba.__version__, processor, features, signature, *(path.read_bytes() for path in sources)]
     copy = types.FunctionType(function.__code__, function.__globals__)
     copy.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"

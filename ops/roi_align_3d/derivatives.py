@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from ..boxes.batches import in_groups, on_own_images
 from ..primitive import Call, Framework, Primitive, Tensor, folded, stacked
-from ..roi_align.batches import in_groups, on_own_images
 from . import formula, geometry, spec
 from .spec import BackwardOptions, Options
 

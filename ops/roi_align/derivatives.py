@@ -6,9 +6,9 @@ is the same pooling with differentiated weights. So these two primitives hold th
 
 from collections.abc import Sequence
 
+from ..boxes.batches import in_groups, on_own_images
 from ..primitive import Call, Framework, Primitive, Tensor, folded, stacked, total
 from . import formula, spec
-from .batches import in_groups, on_own_images
 from .verify import verify
 
 BOXES, LEVELS, WINNERS, DATA = range(4)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..margin.rules import like_parameter
+from ..margin.derivatives import like_parameter
 from ..margin.spec import PARAMETERS
 from ..primitive import Call, Framework, Primitive, Tensor, no_gradients, no_tangents
 from . import formula, spec

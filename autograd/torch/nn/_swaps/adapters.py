@@ -10,9 +10,9 @@ from torch.nn import Module
 from tricaffe.ops.roi_align.spec import MOST_MAPS
 
 from .._base import Layer
-from .._layers import RoIAlign, RoIAlignRotated
-from .extractors import Detectron2Pooler, MMDetExtractor, RoIAlignRotatedDegrees
-from .multiscale import MultiScaleRoIAlign
+from .._pooling.extractors import Detectron2Pooler, MMDetExtractor, RoIAlignRotatedDegrees
+from .._pooling.multiscale import MultiScaleRoIAlign
+from .._pooling.planes import RoIAlign, RoIAlignRotated
 
 
 class Adapter(NamedTuple):

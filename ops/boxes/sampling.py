@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from .spec import Options
+from .options import Options
 
 SPARE_SAMPLES = 6
 """Adaptive samples are about a pixel apart, so a bin has at most this many more on the map than the map has pixels."""

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from torch.nn import Module, ModuleList
 
 from .._base import Layer
-from .._layers import RoIAlignRotated
+from .._pooling.extractors import Extractor
+from .._pooling.planes import RoIAlignRotated
 from .adapters import ADAPTERS, Adapter, attributes
-from .extractors import Extractor
 
 Model = TypeVar("Model", bound=Module)
 _Found = dict[str, tuple[Adapter, Any]]

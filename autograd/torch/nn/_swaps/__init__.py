@@ -1,0 +1,1 @@
+"""What puts our poolers and functions in the place of other libraries'."""

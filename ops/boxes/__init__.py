@@ -1,0 +1,1 @@
+"""What the ops on boxes share: one axis's samples, batches of boxes, long sums, and the plumbing of the CPU's loops."""

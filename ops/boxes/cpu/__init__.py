@@ -1,0 +1,1 @@
+"""What the loops for a CPU share. Numba compiles them."""
