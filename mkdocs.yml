@@ -14,8 +14,8 @@ nav:
       - jax.md
       - roi_align.md
       - margin.md
+      - heads.md
       - elementwise.md
-      - modules.md
       - detectors.md
       - roi_recipes.md
       - recipes.md
@@ -32,12 +32,13 @@ nav:
       - reference/optim.md
       - reference/jax.md
       - reference/tricaffe.md
-  - Speed and design:
+  - Speed:
       - performance.md
       - performance_cpu.md
-      - kernels.md
+  - Contributing:
       - architecture.md
       - testing.md
+      - kernels.md
 
 validation:
   omitted_files: warn

@@ -147,6 +147,17 @@ class Results:
             body = [[*line, _working(row), _working(self.best_peer(row))] for line, row in zip(body, rows, strict=True)]
         return self.judged(head, body, [[row] for row in rows])
 
+    def in_brief(self, pattern: str) -> str:
+        """A line for each case, with our time in each pass and the gain over the fastest peer."""
+        rows = self.ours(pattern)
+        passes, lines = list(dict.fromkeys(row["pass"] for row in rows)), dict[str, dict[str, str]]()
+        for row in rows:
+            if peer := self.best_peer(row):
+                line = lines.setdefault(row["case"], {})
+                line |= {row["pass"]: f"{_short(_ms(row))} ({_ms(peer) / _ms(row):.2g}×)", "peer": peer["by"]}
+        body = [[case, *(line.get(name, "") for name in (*passes, "peer"))] for case, line in lines.items()]
+        return table(["Case", *map(str.capitalize, passes), f"Fastest peer, {passes[-1]}"], body)
+
     def option_costs(self) -> str:
         """The time that each of the loss's options adds to the plain loss of the same size and type."""
         option = f" ({'|'.join(LOSS_OPTIONS)})(?= )"
@@ -251,20 +262,12 @@ def _step_size(row: dict[str, Any]) -> str:
 
 def _step_table() -> str:
     rows = _report("memory-cpu")
-    dense = {(x["sample rate"], x["optimiser"]): x["ms"] for x in rows if x["head"] == "tricaffe"}
-    body = [
-        [
-            *(x["head"], f"{x['sample rate']:g}", x["optimiser"], f"{x['peak MB']:,}", f"{x['weights']:.2f}"),
-            f"{x['ms']:,} ({dense[x['sample rate'], x['optimiser']] / x['ms']:.1f}×)",
-        ]
-        for x in rows
-    ]
+    body = [[x["head"], f"{x['sample rate']:g}", x["optimiser"], f"{x['weights']:.2f}", f"{x['ms']:,}"] for x in rows]
     opening = f"{rows[0]['hardware']}; torch {rows[0]['torch']}; {_step_size(rows[0])}."
-    return _section(opening, table(["Head", "Sample rate", "Optimiser", "Peak MB", "Peak ÷ weight", "Step, ms"], body))
+    return _section(opening, table(["Head", "Sample rate", "Optimiser", "Peak ÷ weight", "Step, ms"], body))
 
 
 def _step_summary() -> str:
-    """The README's memory figure."""
     rows, rate = _report("memory-cpu"), SAMPLE_RATES[0]
     fit = {
         (x["head"], x["sample rate"]): f"{80e9 / (x['weights'] * 4 * x['depth']) / 1e6:.1f}"
@@ -272,12 +275,10 @@ def _step_summary() -> str:
         if x["optimiser"] == "SGD"
     }
     return textwrap.fill(
-        f"With `sample_rate={rate:g}` and a [sparse gradient](docs/modules.md#sparse-gradients), the ArcFace loss "
-        f"trains {fit['tricaffe, sparse', rate]} million classes in 80 GB. Our versions of insightface's Partial FC "
-        f"and of its first release train {fit['Partial FC', rate]} and {fit['first Partial FC', rate]} million. "
-        f"Without sampling, ours trains {fit['tricaffe', 1]} million and Partial FC {fit['Partial FC', 1]} million. "
-        "These are worked out from [peaks measured on a CPU]"
-        f"(docs/performance_cpu.md#a-training-step), with SGD's momentum, {rows[0]['depth']} dimensions and float32.",
+        f"Worked out from these peaks with SGD, and not tried on a GPU, 80 GB holds {fit['tricaffe, sparse', rate]} "
+        f"million classes with a sparse gradient at rate {rate:g}, against {fit['Partial FC', rate]} and "
+        f"{fit['first Partial FC', rate]} million for the two Partial FCs. Without sampling it holds "
+        f"{fit['tricaffe', 1]} million, against {fit['Partial FC', 1]} million.",
         120,
         break_on_hyphens=False,
     )
@@ -375,20 +376,15 @@ def pages(folder: Path = store.RESULTS) -> dict[Path, str]:
         "status": gpu.status,
         "speed": gpu.summary,
         "cpu": cpu.environment,
-        "cpu_roi": lambda: cpu.times("roi_align", memory=True),
-        "cpu_loss": lambda: cpu.times("^margin_cross", memory=True),
-        "cpu_top_k": lambda: _section("## cosine_top_k", cpu.times("^cosine_top_k", memory=True)),
+        "cpu_roi": lambda: cpu.in_brief("roi_align"),
+        "cpu_loss": lambda: f"{cpu.in_brief('^margin_cross')}\n\n{cpu.in_brief('^cosine_top_k')}",
         "cpu_speed": lambda: f"{cpu.cpu_summary()}\n{_detector_summary()}",
         "detector_table": _detector_table,
         "step_table": _step_table,
         "step_memory": _step_summary,
-        "cpu_streaming": lambda: cpu.times("64MB"),
-        "cpu_crossover": cpu.crossover,
-        "cpu_jax": cpu.in_jax,
+        "cpu_streaming": lambda: cpu.in_brief("64MB"),
         "scratch": _scratch,
-        "traffic": lambda: _listing("traffic"),
         "kernels": _kernel_table,
-        "fusion": lambda: _listing("fusion"),
         "overhead": lambda: _listing("overhead"),
     }
     return {
