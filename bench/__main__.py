@@ -24,6 +24,7 @@ COMMANDS = {
     "overhead": "our Python time per call, without the launches; needs no GPU",
     "fingerprint": "a hash of what each row launches, to compare before and after an edit; needs no GPU",
     "memory": "the peak memory and time of a head's whole training step, beside Partial FC and the unfused losses",
+    "fine-tuning": "how far small steps move float32 and bfloat16 centres",
     "detector": "a Mask R-CNN training step, and the cropping of mask targets, before and after the swaps",
     "tune": "`python -m tricaffe tune`, which a rehearsal can run too",
     "adopt": "put the entries of a file that the tuner wrote into ops/tuning.json",
@@ -90,12 +91,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
-    from . import detector, fingerprint, memory, overhead, report
+    from . import detector, fine_tuning, fingerprint, memory, overhead, report
 
     if args.command == "overhead":
         return overhead.rows()
     if args.command == "memory":
         return memory.rows(memory.QUICK if args.quick else memory.FULL, args.device)
+    if args.command == "fine-tuning":
+        return fine_tuning.rows(fine_tuning.QUICK if args.quick else fine_tuning.FULL, args.device)
     if args.command == "detector":
         return detector.rows(detector.QUICK if args.quick or gpu.REHEARSAL else detector.FULL, args.device)
     cases = selected(args, "headline")
@@ -123,7 +126,7 @@ def main() -> int:
         slower = list(store.regressions(args.files[0], args.files[1], args.threshold))
         print("\n".join(slower) or "No regressions.")
         return int(bool(slower))
-    if args.command in ("report", "overhead", "fingerprint", "memory", "detector"):
+    if args.command in ("report", "overhead", "fingerprint", "memory", "fine-tuning", "detector"):
         from . import publish
 
         rows = list(tqdm(listing(args), args.command, unit=" rows", disable=None))

@@ -36,6 +36,7 @@ class Setup(NamedTuple):
     head: str
     sample_rate: float = 1.0
     optimiser: str = "SGD"
+    dtype: torch.dtype = torch.float32  # of the centres and the embeddings
 
 
 def _weight(size: Size) -> Tensor:
@@ -52,9 +53,11 @@ def _stepping(loss: Callable[[Tensor, Tensor], Tensor], optimizer: torch.optim.O
 
 
 def trainer(setup: Setup, size: Size) -> Step:
-    name, rate, kind = setup
+    name, rate, kind, dtype = setup
     if name.startswith("tricaffe"):
-        head = tc.nn.ArcFaceLoss(size.classes, size.depth, sample_rate=rate, sparse_grad=name != "tricaffe")
+        head = tc.nn.ArcFaceLoss(
+            size.classes, size.depth, sample_rate=rate, sparse_grad=name != "tricaffe", dtype=dtype
+        )
         return _stepping(head, getattr(tc.optim, kind)(head.parameters(), lazy="lazy" in name, **OPTIONS[kind]))
     if name == "first Partial FC":
         weight = _weight(size)
@@ -75,6 +78,7 @@ def setups() -> list[Setup]:
         *map(Setup, whole),
         *(Setup(name, rate) for rate in SAMPLE_RATES for name in (*ours, "Partial FC", "first Partial FC")),
         *(Setup(name, SAMPLE_RATES[0], "AdamW") for name in ours),
+        *(Setup(f"{name}, bf16", SAMPLE_RATES[0], kind, torch.bfloat16) for kind in OPTIONS for name in ours[1:]),
     ]
 
 
@@ -82,7 +86,7 @@ def _train(setup: Setup, size: Size, device: str, seconds: list[float]) -> None:
     with torch.device(device):
         step = trainer(setup, size)
     for _ in range(STEPS if setup.sample_rate < 1 else 2):
-        embeddings = torch.randn(size.batch, size.depth, device=device, requires_grad=True)
+        embeddings = torch.randn(size.batch, size.depth, device=device, dtype=setup.dtype, requires_grad=True)
         labels = torch.randint(size.classes, (size.batch,), device=device)
         timing.wait(device)
         start = time.perf_counter()

@@ -257,14 +257,14 @@ def _report(name: str) -> list[dict[str, Any]]:
 
 
 def _step_size(row: dict[str, Any]) -> str:
-    return f"a batch of {row['batch']:,} and {row['classes']:,} classes of {row['depth']} dimensions, in float32"
+    return f"a batch of {row['batch']:,} and {row['classes']:,} classes of {row['depth']} dimensions"
 
 
 def _step_table() -> str:
     rows = _report("memory-cpu")
     body = [[x["head"], f"{x['sample rate']:g}", x["optimiser"], f"{x['weights']:.2f}", f"{x['ms']:,}"] for x in rows]
     opening = f"{rows[0]['hardware']}; torch {rows[0]['torch']}; {_step_size(rows[0])}."
-    return _section(opening, table(["Head", "Sample rate", "Optimiser", "Peak ÷ weight", "Step, ms"], body))
+    return _section(opening, table(["Head", "Sample rate", "Optimiser", "Peak ÷ float32 weight", "Step, ms"], body))
 
 
 def _step_summary() -> str:
@@ -277,7 +277,8 @@ def _step_summary() -> str:
     return textwrap.fill(
         f"Worked out from these peaks with SGD, and not tried on a GPU, 80 GB holds {fit['tricaffe, sparse', rate]} "
         f"million classes with a sparse gradient at rate {rate:g}, against {fit['Partial FC', rate]} and "
-        f"{fit['first Partial FC', rate]} million for the two Partial FCs. Without sampling it holds "
+        f"{fit['first Partial FC', rate]} million for the two Partial FCs. In bf16 it holds "
+        f"{fit['tricaffe, sparse, bf16', rate]} million. Without sampling, in float32, it holds "
         f"{fit['tricaffe', 1]} million, against {fit['Partial FC', 1]} million.",
         120,
         break_on_hyphens=False,
@@ -382,6 +383,7 @@ def pages(folder: Path = store.RESULTS) -> dict[Path, str]:
         "detector_table": _detector_table,
         "step_table": _step_table,
         "step_memory": _step_summary,
+        "fine_tuning": lambda: _listing("fine-tuning"),
         "cpu_streaming": lambda: cpu.in_brief("64MB"),
         "scratch": _scratch,
         "kernels": _kernel_table,

@@ -125,6 +125,7 @@ class Primitive:
     scalars: tuple[str, ...] = ()  # inputs that may be `on_host`
     verify: Callable[..., None] | None = None  # (options, arrays, *values): raises on a bad value
     verified: tuple[str, ...] = ()  # the inputs whose values `verify` gets
+    shown: tuple[tuple[str, str], ...] = ()  # the user's names for inputs, where the schema has others
 
     def input_name(self, index: int) -> str:
         return self.inputs[min(index, len(self.inputs) - 1)].rstrip("?[]")

@@ -30,7 +30,7 @@ class Jax:
             return x
         limits = numpy.iinfo(jax.dtypes.canonicalize_dtype(x.dtype))
         clipped = numpy.clip(x, limits.min, limits.max)
-        if name not in ("labels", "levels") and (clipped != x).any():
+        if name not in ("labels", "levels", "exclude") and (clipped != x).any():
             raise ValueError(f"{name} must fit in {limits.dtype} without jax_enable_x64, got {x[clipped != x][0]}")
         return clipped.astype(limits.dtype)
 

@@ -227,7 +227,7 @@ def margin_cross_entropy(
 
 
 def cosine_top_k(
-    embeddings: ArrayLike, weight: ArrayLike, k: int = 1, *, sub_centers: int = 1
+    embeddings: ArrayLike, weight: ArrayLike, k: int = 1, *, sub_centers: int = 1, exclude: ArrayLike | None = None
 ) -> tuple[jax.Array, jax.Array]:
     """Find each embedding's `k` nearest classes by cosine, in bounded memory.
 
@@ -238,6 +238,7 @@ def cosine_top_k(
         weight: The class centres, or a gallery of embeddings, of shape `[classes * sub_centers, D]`.
         k: How many classes to return per row, from 1 to 2,048 and at most the number of classes.
         sub_centers: The number of centres per class, from 1 to 64.
+        exclude: For each row, a class that it may not choose, or a negative number for none.
 
     Returns:
         `(cosines, classes)`, each of shape `[B, k]`, with the nearest class first. They have no gradient.
@@ -248,7 +249,7 @@ def cosine_top_k(
         >>> [round(x, 2) for x in cosines[0].tolist()], classes.tolist()
         ([0.8, 0.6], [[2, 0]])
     """
-    return top_k_spec.cosine_top_k(XP, embeddings, weight, k, sub_centers)
+    return top_k_spec.cosine_top_k(XP, embeddings, weight, k, sub_centers, exclude)
 
 
 def _pool(

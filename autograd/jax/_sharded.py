@@ -46,6 +46,13 @@ def _shard(axis_name: Hashable, weight: jax.Array, sub_centers: int, num_classes
     return shards.Shard(split, index, functools.partial(lax.all_gather, axis_name=axis_name), to_owners, unpadded)
 
 
+def _verify(name: str, labels: ArrayLike, axis_name: Hashable, classes: int) -> None:
+    """On every device: one that failed alone would leave the rest waiting."""
+    if not SWITCH.on and checks.value_checks_on(default=False):
+        every = lax.all_gather(labels, axis_name, tiled=True)
+        jax.debug.callback(lambda x: verify_labels(np.asarray(x), classes, name), every)
+
+
 def sharded_margin_cross_entropy(
     embeddings: ArrayLike,
     weight: ArrayLike,
@@ -128,9 +135,7 @@ def sharded_margin_cross_entropy(
     options = options._replace(stats=checks.flag("return_stats", return_stats))
     shard = _shard(axis_name, own.weight, options.sub_centers, num_classes)
     split, gather = shard.split, functools.partial(lax.all_gather, axis_name=axis_name, tiled=True)
-    if not SWITCH.on and checks.value_checks_on(default=False):
-        # On every device: one that failed alone would leave the rest waiting.
-        jax.debug.callback(lambda every: verify_labels(np.asarray(every), split.classes), gather(own.labels))
+    _verify("labels", own.labels, axis_name, split.classes)
 
     own_labels = signed_labels(XP, own.labels, split.classes)
     embeddings, options = shards.widened(XP, jnp.asarray(own.embeddings), options)
@@ -161,6 +166,7 @@ def sharded_cosine_top_k(
     axis_name: Hashable,
     num_classes: int | None = None,
     sub_centers: int = 1,
+    exclude: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Find each embedding's `k` nearest classes inside `jax.shard_map`, with the classes split over devices.
 
@@ -176,6 +182,7 @@ def sharded_cosine_top_k(
             number on are never read.
         sub_centers: The number of centres per class, from 1 to 64. A class's centres are adjacent rows of `weight`, and
             the nearest one counts.
+        exclude: For each of this device's rows, a class that it may not choose, or a negative number for none.
 
     Returns:
         `(cosines, classes)` for this device's rows, each of shape `[B, k]`, with the nearest class first. Classes are
@@ -196,8 +203,13 @@ def sharded_cosine_top_k(
         [[2, 0]]
     """
     options = top_k_spec.options(k, sub_centers)
-    rows, centres = map(jnp.asarray, shards.checked_search(XP, embeddings, weight, options))
+    rows, centres, exclude = shards.checked_search(XP, embeddings, weight, exclude, options)
     shard = _shard(axis_name, centres, options.sub_centers, num_classes)
     top_k_spec.check_k(XP, options.k, shard.split.classes)
-    rows, centres = _equally_varying([lax.all_gather(rows, axis_name, tiled=True), centres])
-    return shards.nearest(XP, shard, rows, centres, options)
+    gather = functools.partial(lax.all_gather, axis_name=axis_name, tiled=True)
+    arrays = [gather(jnp.asarray(rows)), jnp.asarray(centres)]
+    if exclude is not None:
+        _verify("exclude", exclude, axis_name, shard.split.classes)
+        arrays.append(gather(signed_labels(XP, exclude, shard.split.classes)))
+    rows, centres, *excluded = _equally_varying(arrays)
+    return shards.nearest(XP, shard, rows, centres, next(iter(excluded), None), options)

@@ -25,6 +25,7 @@ def common_device(primitive: Primitive, inputs: Inputs) -> torch.device:
     first, device = placed[0][0], placed[0][1].device
     for name, x in placed:
         if x.device != device:
+            name = dict(primitive.shown).get(name, name)
             raise ValueError(f"{first} and {name} must be on one device, got {device} and {x.device}")
     return device
 

@@ -299,7 +299,9 @@ def margin_cross_entropy(
     return whole.loss(XP, inputs, options, rule, reduction, return_stats)
 
 
-def cosine_top_k(embeddings: Tensor, weight: Tensor, k: int = 1, *, sub_centers: int = 1) -> tuple[Tensor, Tensor]:
+def cosine_top_k(
+    embeddings: Tensor, weight: Tensor, k: int = 1, *, sub_centers: int = 1, exclude: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Find each embedding's `k` nearest classes by cosine, in bounded memory.
 
     The cosines are computed in float32, or in float64 if either input is, whatever autocast says. They have no
@@ -312,6 +314,8 @@ def cosine_top_k(embeddings: Tensor, weight: Tensor, k: int = 1, *, sub_centers:
         k: How many classes to return per row, from 1 to 2,048 and at most the number of classes.
         sub_centers: The number of centres per class, from 1 to 64. A class's centres are adjacent rows of `weight`, and
             the nearest one counts.
+        exclude: Integers of shape `[B]`. For each row, a class that it may not choose, such as itself in a gallery, or
+            a negative number for none.
 
     Returns:
         `(cosines, classes)`, each of shape `[B, k]`, with the nearest class first and the lower class first on a tie.
@@ -325,7 +329,7 @@ def cosine_top_k(embeddings: Tensor, weight: Tensor, k: int = 1, *, sub_centers:
         >>> tc.cosine_top_k(torch.tensor([[3.0, 0.0, 4.0]]), torch.eye(3), k=2)
         (tensor([[0.8000, 0.6000]]), tensor([[2, 0]]))
     """
-    return top_k_spec.cosine_top_k(XP, embeddings, weight, k, sub_centers)
+    return top_k_spec.cosine_top_k(XP, embeddings, weight, k, sub_centers, exclude)
 
 
 def checked_memory_format(value: torch.memory_format) -> torch.memory_format:

@@ -91,6 +91,7 @@ class Names(NamedTuple):
     foreach: str = "_foreach_"  # what their names start with
     fused: tuple[str, ...] = ("_fused_sgd_", "_fused_adam_", "_fused_adamw_", "_fused_adagrad_")
     unscale: str = "_amp_foreach_non_finite_check_and_unscale_"
+    values: str = "_values"  # what a gradient scaler asks a sparse gradient for
     cast: str = "_to_copy"
     reshape: str = "_unsafe_view"
     any: str = "_is_any_true"  # which anomaly detection calls

@@ -1,7 +1,7 @@
 """Optimisers that take a sampled head's sparse gradient: `tc.optim`.
 
 Dense gradients go to PyTorch's own step. A sparse one goes to PyTorch's functional optimiser, a chunk of rows at a
-time, so the arithmetic is PyTorch's too.
+time, so the arithmetic is PyTorch's too. bfloat16 rows go there as float32, and are rounded stochastically.
 """
 
 import inspect
@@ -17,11 +17,13 @@ from tricaffe.ops import checks
 from tricaffe.ops.arrays import CPU_ENTRIES, DEVICE_ENTRIES
 
 from ._framework import untraced
+from ._rounding import Rounding
 from ._shards.wrapper import Wrapper
 
 __all__ = ["SGD", "AdamW"]
 Group = dict[str, Any]
 Update = Callable[..., None]  # (rows of the parameter, their gradient, *their state), all in place
+RowUpdate = Callable[[Tensor, Tensor, list[Tensor]], None]  # (row numbers, their gradient, each table's rows)
 
 
 class _ByRows(torch.optim.Optimizer):
@@ -48,6 +50,10 @@ class _ByRows(torch.optim.Optimizer):
 
     def _begin(self, parameter: Tensor, group: Group) -> tuple[list[Tensor], Update]:
         """The parameter's state that has its shape, and what makes this step for some rows."""
+        raise NotImplementedError
+
+    def _step_number(self, parameter: Tensor, group: Group) -> Tensor:
+        """How many steps came before this one."""
         raise NotImplementedError
 
     def _settings(self, group: Group, *names: str) -> dict[str, Any]:
@@ -104,8 +110,13 @@ class _ByRows(torch.optim.Optimizer):
             entries, grad = CPU_ENTRIES if parameter.is_cpu else DEVICE_ENTRIES, _own(grad).coalesce()
             length = max(entries // max(parameter.shape[1:].numel(), 1), 1)
             method = _update_some if group["lazy"] else _update_all
+            if parameter.dtype == torch.bfloat16:
+                first = parameter.sharding.own_rows(len(parameter)).start if isinstance(parameter, Wrapper) else 0
+                by_rows = _in_float32(update, Rounding(self._step_number(parameter, group), first, parameter))
+            else:
+                by_rows = _in_place(update)
             tables = [parameter, *state]
-            method([*map(_own, tables)], grad.indices()[0], grad.values().contiguous(), length, update)
+            method([*map(_own, tables)], grad.indices()[0], grad.values().contiguous(), length, by_rows)
             torch.autograd.graph.increment_version(tables)
 
 
@@ -113,29 +124,45 @@ def _own(x: Tensor) -> Tensor:
     return x.local if isinstance(x, Wrapper) else x
 
 
-def _update_some(tables: list[Tensor], rows: Tensor, grads: Tensor, length: int, update: Update) -> None:
+def _in_place(update: Update) -> RowUpdate:
+    return lambda _, grad, parts: update(parts[0], grad, *parts[1:])
+
+
+def _in_float32(update: Update, rounding: Rounding) -> RowUpdate:
+    def by_rows(rows: Tensor, grad: Tensor, parts: list[Tensor]) -> None:
+        wide = [part.to(torch.float32, memory_format=torch.contiguous_format, copy=True) for part in parts]
+        update(wide[0], grad.float(), *wide[1:])
+        for part, rounded in zip(parts, rounding(wide, rows), strict=True):
+            part.copy_(rounded)
+
+    return by_rows
+
+
+def _update_some(tables: list[Tensor], rows: Tensor, grads: Tensor, length: int, update: RowUpdate) -> None:
     for index, grad in zip(rows.split(length), grads.split(length), strict=True):
-        parameter, *state = parts = [table.index_select(0, index) for table in tables]
-        update(parameter, grad, *state)
+        parts = [table.index_select(0, index) for table in tables]
+        update(index, grad, parts)
         for table, part in zip(tables, parts, strict=True):
             table.index_copy_(0, index, part)
 
 
-def _update_all(tables: list[Tensor], rows: Tensor, grads: Tensor, length: int, update: Update) -> None:
+def _update_all(tables: list[Tensor], rows: Tensor, grads: Tensor, length: int, update: RowUpdate) -> None:
     """Rows without a gradient read one of zeros. So no size depends on which they are, and the host need not wait."""
-    grads = torch.cat([grads, grads.new_zeros((1, *grads.shape[1:]))])
-    places = rows.new_full((len(tables[0]),), len(rows)).index_copy_(
-        0, rows, torch.arange(len(rows), device=rows.device)
+    grads, every = (
+        torch.cat([grads, grads.new_zeros((1, *grads.shape[1:]))]),
+        torch.arange(len(tables[0]), device=rows.device),
     )
-    for index, parameter, *state in zip(*(x.split(length) for x in (places, *tables)), strict=True):
-        update(parameter, grads.index_select(0, index), *state)
+    places = torch.full_like(every, len(rows)).index_copy_(0, rows, every[: len(rows)])
+    for index, place, *parts in zip(*(x.split(length) for x in (every, places, *tables)), strict=True):
+        update(index, grads.index_select(0, place), parts)
 
 
 class SGD(_ByRows, torch.optim.SGD):
     """`torch.optim.SGD`, which also takes gradients that are sparse in their rows, and never makes one dense.
 
     Use it with a loss module's `sparse_grad=True`. It treats dense gradients as PyTorch's does, so it serves the whole
-    model. Its state dict loads into PyTorch's, and back.
+    model. Its state dict loads into PyTorch's, and back. A bfloat16 parameter with a sparse gradient is rounded
+    stochastically, as is its state, so that small steps add up.
 
     Args:
         *args: Those of `torch.optim.SGD`.
@@ -152,6 +179,24 @@ class SGD(_ByRows, torch.optim.SGD):
         torch.Size([100, 4])
     """
 
+    def _update(self, sparse: list[tuple[Tensor, Tensor, Group]]) -> None:
+        """PyTorch's SGD does not count its steps, so each group with a bfloat16 parameter does.
+
+        It gets its count at any step: a distributed checkpoint loads only the keys that a dense step has made.
+        """
+        for group in self.param_groups:
+            if "step" not in group and (halves := [x for x in group["params"] if x.dtype == torch.bfloat16]):
+                group["step"] = torch.zeros((), dtype=torch.int64, device=halves[0].device)
+        super()._update(sparse)
+        rounded = {id(group): (x, group) for x, _, group in sparse if x.dtype == torch.bfloat16}
+        for parameter, group in rounded.values():
+            step = group["step"] = group["step"].to(parameter.device)  # a loaded one may be anywhere
+            found_inf = getattr(self, "found_inf", None)
+            step.add_(1 if found_inf is None else (found_inf == 0).all().to(step.device))
+
+    def _step_number(self, parameter: Tensor, group: Group) -> Tensor:
+        return group["step"]
+
     def _begin(self, parameter: Tensor, group: Group) -> tuple[list[Tensor], Update]:
         settings, state = self._settings(group, "momentum", "dampening", "nesterov"), self.state[parameter]
         if not group["momentum"]:
@@ -166,7 +211,8 @@ class AdamW(_ByRows, torch.optim.AdamW):
     """`torch.optim.AdamW`, which also takes gradients that are sparse in their rows, and never makes one dense.
 
     Use it with a loss module's `sparse_grad=True`. It treats dense gradients as PyTorch's does, so it serves the whole
-    model. Its state dict loads into PyTorch's, and back.
+    model. Its state dict loads into PyTorch's, and back. A bfloat16 parameter with a sparse gradient is rounded
+    stochastically, as is its state, so that small steps add up.
 
     Args:
         *args: Those of `torch.optim.AdamW`.
@@ -182,6 +228,9 @@ class AdamW(_ByRows, torch.optim.AdamW):
         >>> optimizer.state[head.weight]["step"]
         tensor(1.)
     """
+
+    def _step_number(self, parameter: Tensor, group: Group) -> Tensor:
+        return self.state[parameter]["step"]
 
     def _begin(self, parameter: Tensor, group: Group) -> tuple[list[Tensor], Update]:
         names, state = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]], self.state[parameter]

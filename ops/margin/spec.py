@@ -127,8 +127,8 @@ def comparable(labels: np.ndarray) -> np.ndarray:
     return labels.astype(np.int64 if labels.dtype.kind == "i" else np.float64)
 
 
-def verify_labels(labels: np.ndarray, classes: int) -> None:
+def verify_labels(labels: np.ndarray, classes: int, name: str = "labels") -> None:
     with np.errstate(invalid="ignore"):
         (bad,) = np.nonzero(sort_labels(comparable(labels), classes)[1])
     if bad.size:
-        raise ValueError(f"labels must be whole and below {classes}, got {labels[bad[0]]} in row {bad[0]}")
+        raise ValueError(f"{name} must be whole and below {classes}, got {labels[bad[0]]} in row {bad[0]}")

@@ -69,11 +69,11 @@ def checked(
 
 
 def checked_search(
-    xp: Framework, embeddings: Tensor, weight: Tensor, options: top_k_spec.Options
-) -> tuple[Tensor, Tensor]:
+    xp: Framework, embeddings: Tensor, weight: Tensor, exclude: Tensor | None, options: top_k_spec.Options
+) -> tuple[Tensor, Tensor, Tensor]:
     """As `checked`, for `nearest`."""
-    arrays = checks.array(xp, "embeddings", embeddings), checks.array(xp, "weight", weight)
-    top_k_spec.outputs(options, *_described(xp, *arrays, None))
+    arrays = top_k_spec.inputs(xp, embeddings, weight, exclude)
+    top_k_spec.outputs(options, *_described(xp, *arrays))
     return arrays
 
 
@@ -128,13 +128,17 @@ def _merged(xp: Framework, shard: Shard, cosines: Tensor, classes: Tensor) -> tu
 
 
 def nearest(
-    xp: Framework, shard: Shard, embeddings: Tensor, weight: Tensor, options: top_k_spec.Options
+    xp: Framework, shard: Shard, embeddings: Tensor, weight: Tensor, exclude: Tensor | None, options: top_k_spec.Options
 ) -> tuple[Tensor, Tensor]:
-    """`cosine_top_k` for the device's own rows, from all rows' embeddings."""
+    """`cosine_top_k` for the device's own rows, from all rows' embeddings and signed `exclude`."""
+    if exclude is not None:
+        embeddings = xp.np.where((exclude >= shard.split.classes)[:, None], math.nan, embeddings)  # it finds no class
+        local = local_labels(xp, exclude, shard.split, shard.index)
+        exclude = xp.np.where(local == shard.split.size, -1, local)
 
     def search(centres: Tensor) -> Sequence[Tensor]:
         centres = _or_one_class(xp, centres, options.sub_centers, math.nan)
-        return top_k_spec.nearest(xp, embeddings, centres, None, options)
+        return top_k_spec.nearest(xp, embeddings, centres, exclude, options)
 
     return _merged(xp, shard, *shard.unpadded(search, xp.stopped(weight)))
 

@@ -14,6 +14,9 @@ PRIMITIVES = (
         jvp=no_tangents,
         vjp=no_gradients,
         returns=("cosines", "classes"),
+        verify=spec.verify,
+        verified=("labels",),
+        shown=(("labels", "exclude"),),
         has_kernels=lambda options: options.k <= spec.MOST_K_IN_KERNELS,
     ),
 )

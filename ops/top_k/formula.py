@@ -32,4 +32,6 @@ def cosine_top_k(
         return tuple(xp.scan(tile, None, [products.units, products.skipped, *best], rows_at_once)[1]), ()
 
     (cosines, classes), _ = xp.scan(step, products.no_classes(options.k), [weight], centres_at_once)
+    if options.exact and labels is not None:
+        classes = xp.np.where(products.beyond[:, None], -1, classes)
     return [xp.np.where(classes < 0, math.nan, cosines), classes]

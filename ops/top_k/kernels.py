@@ -22,6 +22,7 @@ def top_k_prepare_kernel(
     problem: Problem,
     SHAPE: tl.constexpr,
     RAW: tl.constexpr,
+    EXACT: tl.constexpr,
     first_program: tl.tensor,
 ) -> None:
     """A program owns a row. RAW keeps a 16-bit embedding unrounded, and leaves its 1/norm in `factors` for the end."""
@@ -30,6 +31,8 @@ def top_k_prepare_kernel(
         e = row_vector(embeddings, row, start + tl.arange(0, BLOCK), problem.embedding_strides, SHAPE)
         squares += e * e
     inverse = inverse_norm(tl.sum(squares))
+    if EXACT and labels is not None:  # a row with a bad one counts as non-finite, and so finds no class
+        inverse = tl.where(row_label(labels, row, problem, SHAPE)[2], float("nan"), inverse)
     for start in range(0, SHAPE.padded_depth, BLOCK):
         column = start + tl.arange(0, BLOCK)
         e = row_vector(embeddings, row, column, problem.embedding_strides, SHAPE)

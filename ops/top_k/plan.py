@@ -47,6 +47,7 @@ def cosine_top_k(
         factors=factors,
         targets=tiling.targets,
         RAW=raw,
+        EXACT=options.exact,
     )
     for chunk, count in tiling.chunks(length):
         tiling.normalise(chunk, count, inverse_norms)

@@ -15,6 +15,7 @@ from bench import __main__ as command
 from bench import (
     cases,
     detector,
+    fine_tuning,
     fingerprint,
     formulas,
     memory,
@@ -419,3 +420,11 @@ def test_fingerprints_of_a_triton_that_is_not_here_get_no_verdict(tmp_path):
 def test_the_docs_hold_the_stored_results():
     stale = [path.name for path, text in publish.pages().items() if path.read_text() != text]
     assert not stale, "run `python -m bench publish`"
+
+
+def test_fine_tuning_moves_bfloat16_centres_only_with_our_optimiser():
+    gains = {
+        (x["optimiser"], x["centres"]): x["after"] - x["before"] for x in fine_tuning.rows(fine_tuning.QUICK, "cpu")
+    }
+    assert gains["torch.optim", "bfloat16"] < 0.5 * gains["torch.optim", "float32"]
+    assert gains["tc.optim", "bfloat16"] == pytest.approx(gains["tc.optim", "float32"], rel=0.2)

@@ -56,6 +56,9 @@ WRONG = [
     ("margin_cross_entropy(x, x, labels, curriculum=x[:, 0])", ValueError, r"curriculum must have shape \[\]"),
     ("cosine_top_k(x, x, 3)", ValueError, "k must be at most the number of classes, 2, got 3"),
     ("cosine_top_k(x, x, 2049)", ValueError, "k must be from 1 to 2048, got 2049"),
+    ("cosine_top_k(x, x, exclude=labels[:1])", ValueError, r"exclude must have shape \[2\], got \[1\]"),
+    ("cosine_top_k(x, x, exclude=x[:, 0])", TypeError, "exclude must have one of the types .*, got float32"),
+    ("cosine_top_k(x, x, exclude=[0, 1])", TypeError, "exclude must be a .*, got list"),
     ("cosine_top_k(x, x.T)", ValueError, "embeddings must have as many columns as weight"),
     ("caffe_roi_align(maps, x, 2)", ValueError, r"rois must have shape \[K, 5\], got \[2, 3\]"),
     ("caffe_roi_align(maps, rois, 2, interpolation='nearest')", ValueError, "interpolation must be one of"),
@@ -96,6 +99,7 @@ WRONG = [
 BAD_VALUES = [
     ("angular_margin(x, labels + 3)", "labels must be whole and below 3, got 3 in row 0"),
     ("margin_cross_entropy(x, x, labels + 2)", "labels must be whole and below 2, got 2 in row 0"),
+    ("cosine_top_k(x, x, exclude=labels + 2)[0]", "exclude must be whole and below 2, got 2 in row 0"),
     ("roi_align(maps, rois + 2, 2)", r"batch index in \[0, 2\), got \[2.0, .*\] in row 0"),
     ("roi_align_3d(volume, cuboids + 2, 2)", r"batch index in \[0, 2\), got \[2.0, .*\] in row 0"),
     ("caffe_roi_align(maps, rois / 0, 2)", r"rois must be finite.*nan\] in row 0"),
@@ -125,6 +129,8 @@ def test_wrong_arguments_raise_as_jax_traces(call, error, message):
 def test_mixed_devices():
     with pytest.raises(ValueError, match="cosine and labels must be on one device, got meta and cpu"):
         tc.angular_margin(ARRAYS["x"].to("meta"), ARRAYS["labels"])
+    with pytest.raises(ValueError, match="embeddings and exclude must be on one device, got cpu and meta"):
+        tc.cosine_top_k(ARRAYS["x"], ARRAYS["x"], exclude=ARRAYS["labels"].to("meta"))
 
 
 def test_wrong_memory_format():
@@ -162,6 +168,7 @@ def test_numpy_integers_past_32_bits_do_not_wrap_in_jax(dtype):
         for out in (
             api.angular_margin(x, wide + 1),
             api.cosin_add_m(x, wide + 1),
+            api.cosine_top_k(x, x, exclude=wide + 1)[0],
             api.margin_cross_entropy(x, x, wide + 1, reduction="none"),
             api.multiscale_roi_align([maps], rois.repeat(2, 0), 1, [1.0], levels=wide),
         ):

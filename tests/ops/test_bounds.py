@@ -97,3 +97,13 @@ def test_as_many_nearest_classes_as_there_are(front):
     assert classes.sort().values.tolist() == [[*range(CLASSES)]] * 2
     with pytest.raises(ValueError, match="k must be at most"):
         front.run(lambda api, *x: api.cosine_top_k(*x, CLASSES + 1), inputs, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_excluded_classes(front, dtype):
+    exclude = torch.tensor([-1, 0, CLASSES - 1, CLASSES])
+    inputs = [uniform(4, 16).to(dtype), uniform(CLASSES, 16).to(dtype), exclude]
+    cosines, classes = front.run(lambda api, x, w, skip: api.cosine_top_k(x, w, CLASSES, exclude=skip), inputs, 0)
+    every = [*range(CLASSES)]
+    assert classes.sort().values.tolist() == [every, [-1, *every[1:]], [-1, *every[:-1]], [-1] * CLASSES]
+    assert torch.equal(cosines.isnan(), classes < 0)

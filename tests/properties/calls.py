@@ -53,7 +53,7 @@ class Call:
         """A fixed random direction for one tensor. Labels and a box's image number stay where they are."""
         x, generator = self.tensors[key], torch.Generator().manual_seed(100 * seed + [*self.tensors].index(key))
         draw = torch.rand(x.shape, dtype=torch.float64, generator=generator) - 0.5
-        draw = (draw + draw.sign() / 2) * (key not in ("labels", "levels"))
+        draw = (draw + draw.sign() / 2) * (key not in ("labels", "levels", "exclude"))
         return draw.index_fill(1, torch.tensor(0), 0) if key in ("boxes", "rois") else draw
 
     def moved(self, step, seed=0):

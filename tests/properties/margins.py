@@ -133,7 +133,8 @@ def margin_cross_entropy(draw, dtype):
 def cosine_top_k(draw, dtype):
     exact, embeddings, weight, subs = draw(_gallery(dtype))
     k = min(draw(among(1, 2, 3, 5, 17, 128)), len(weight) // subs)
-    return Call("cosine_top_k", exact, embeddings=embeddings, weight=weight, k=k, sub_centers=subs)
+    exclude = draw(_labels(len(embeddings), len(weight) // subs)) if draw(st.booleans()) else None
+    return Call("cosine_top_k", exact, embeddings=embeddings, weight=weight, k=k, sub_centers=subs, exclude=exclude)
 
 
 def accesses(call, small_blocks):

@@ -91,7 +91,7 @@ OPS = [
         rounding=rounding.allowed,
         accesses=margins.accesses,
     ),
-    Op(margins.cosine_top_k, ("embeddings",), differentiable=False),
+    Op(margins.cosine_top_k, ("embeddings", "exclude"), differentiable=False),
     _pooling(pooling.caffe_roi_align, "input"),
     _pooling(pooling.roi_align, "input"),
     _pooling(pooling.multiscale_roi_align, "features"),

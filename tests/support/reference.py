@@ -106,8 +106,10 @@ def _ranked(row, skipped=-1):
     return sorted(((c, n) for n, c in enumerate(row.tolist()) if n != skipped and c == c), key=lambda x: (-x[0], x[1]))
 
 
-def cosine_top_k(embeddings, weight, k=1, sub_centers=1):
-    rows = [(_ranked(row) + [(math.nan, -1)] * k)[:k] for row in cosines(embeddings, weight, sub_centers)]
+def cosine_top_k(embeddings, weight, k=1, sub_centers=1, exclude=None):
+    skipped = [-1] * len(embeddings) if exclude is None else exclude.tolist()
+    pairs = zip(cosines(embeddings, weight, sub_centers), skipped, strict=True)
+    rows = [(_ranked(*pair) + [(math.nan, -1)] * k)[:k] for pair in pairs]
     found = torch.tensor(rows, dtype=torch.float64).reshape(-1, k, 2)
     return found[..., 0], found[..., 1].long()
 

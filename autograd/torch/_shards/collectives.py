@@ -157,3 +157,11 @@ def to_owners(x: Tensor, group: dist.ProcessGroup, rows: Sequence[int]) -> Tenso
     if x.numel():
         dist.all_to_all_single(parts, x.contiguous(), [own] * ranks, list(rows), group=_own_group(group, x))
     return parts.unflatten(0, (ranks, own))
+
+
+def exchange(group: dist.ProcessGroup, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    """Send each rank its count of `x`'s rows, in order, and return those that came. No gradient."""
+    rows = x.new_empty((sum(received), *x.shape[1:]))
+    if not x.is_meta:
+        dist.all_to_all_single(rows, x.contiguous(), received, sent, group=_own_group(group, x))
+    return rows

@@ -66,7 +66,10 @@ def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _call(op: Any, given: Arguments, convert: Callable[[Tensor], Tensor]) -> Any:
-    return op(**{name: _converted(value, convert) for name, value in given.items()})
+    converted = {name: _converted(value, convert) for name, value in given.items()}
+    if _name(op) == NAMES.unscale and given["self"][0].dtype == torch.bfloat16:
+        return scalings.unscale(*converted.values())
+    return op(**converted)
 
 
 def _entrywise(op: Any, given: Arguments) -> Any:

@@ -29,3 +29,11 @@ def keeps_zeros(name: str, others: Sequence[Any]) -> bool:
 def cannot_add(x: Tensor, y: Tensor) -> bool:
     """On a CPU, PyTorch has no sum of two sparse float16 tensors."""
     return x.is_sparse and y.is_sparse and x.is_cpu and x.dtype == torch.float16
+
+
+def unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """A gradient scaler's operator, which on a GPU has no kernel for bfloat16."""
+    for grad in grads:
+        if grad.numel():
+            found_inf.masked_fill_(~torch.stack(grad.aminmax()).isfinite().all(), 1.0)
+            grad[None].mul_(inverse_scale.reshape(1))  # a 0-d factor would be rounded first

@@ -167,14 +167,20 @@ def test_top_k(device, x64, sizes, classes, subs, k):
     weight[0] = weight[classes * subs - 1] = embeddings[0] = np.eye(12)[0]
     weight[subs], embeddings[1], weight[classes * subs :] = np.nan, np.nan, embeddings[2]
 
-    def search(k):
-        function = functools.partial(
-            tj.sharded_cosine_top_k, k=k, axis_name=axis, num_classes=classes, sub_centers=subs
-        )
-        return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=P(axis), out_specs=P(axis)))(embeddings, weight)
+    def search(k, exclude=None):
+        def function(embeddings, weight, exclude):
+            options = {"axis_name": axis, "num_classes": classes, "sub_centers": subs, "exclude": exclude}
+            return tj.sharded_cosine_top_k(embeddings, weight, k, **options)
 
-    expected = reference.cosine_top_k(torch.tensor(embeddings), torch.tensor(weight[: classes * subs]), k, subs)
-    assert_same(search(k), expected)
+        mapped = jax.shard_map(function, mesh=mesh, in_specs=P(axis), out_specs=P(axis))
+        return jax.jit(mapped)(embeddings, weight, exclude)
+
+    problem = torch.tensor(embeddings), torch.tensor(weight[: classes * subs]), k, subs
+    assert_same(search(k), expected := reference.cosine_top_k(*problem))
+    exclude = expected[1][:, 0].index_put((torch.tensor([3, -1]),), torch.tensor([-7, classes]))
+    expected = reference.cosine_top_k(*problem, exclude)
+    expected[0][-1], expected[1][-1] = np.nan, -1
+    assert_same(search(k, exclude.numpy()), expected)
     with pytest.raises(ValueError, match=f"k must be at most the number of classes, {classes}"):
         search(classes + 1)
 

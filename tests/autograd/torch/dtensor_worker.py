@@ -154,10 +154,10 @@ class Checks:
     def top_k(self):
         torch.manual_seed(0)
         embeddings, weight = uniform(5, 6), uniform(14, 6).requires_grad_()
-        expected = tc.cosine_top_k(embeddings, weight, 3, sub_centers=2)
+        expected = tc.cosine_top_k(embeddings, weight, 3, sub_centers=2, exclude=torch.arange(5))
         for first, second in (([Shard(0)], [Shard(0)]), (None, [Shard(1)]), ([Partial()], None)):
             given = spread(embeddings, self.line, first), spread(weight, self.line, second)
-            found = tc.cosine_top_k(*given, 3, sub_centers=2)
+            found = tc.cosine_top_k(*given, 3, sub_centers=2, exclude=torch.arange(5))
             assert {isinstance(x, DTensor) for x in found} == {first is not None}
             assert_close([*map(whole, found)], expected, **EXACT)
 

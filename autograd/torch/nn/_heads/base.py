@@ -1,7 +1,8 @@
 """What every loss module is: its options and centres, and the steps of a call."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar
+import copy
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from ..._arrays import Traced
 from ..._framework import XP, describe, untraced
 from ..._functions import autocast_type, cosine_top_k
 from .._base import MarginLayer
+from .classes import FRESH, checked_classes, move_centres
 from .curriculum import advance, no_calls
 from .gradient import sparse_rows
 from .guards import register_hooks
@@ -33,6 +35,7 @@ _FORM: dict[str, Any] = {
     "reduction": "mean",
 }
 NO_RULE: dict[str, Any] = {"inter_top_k": 0, "inter_margin": 0.06, "inter_filter": 0.0, "curriculum": None}
+_DEVIATION = 0.01  # of fresh centres
 _LATER = NO_RULE | {"sample_rate": 1.0, "sparse_grad": False}
 _SHAPING = ("num_classes", "embedding_size", "sub_centers", "process_group")
 VALUES = (*margin_spec.PARAMETERS, "inter_margin", "curriculum")  # a call's numbers or tensors
@@ -127,9 +130,57 @@ class Head(MarginLayer):
 
     def reset_parameters(self) -> None:
         """Draw the centres from N(0, 0.01²), as insightface does, and set `t` to 0 if there is one."""
-        torch.nn.init.normal_(self.weight, std=0.01)
+        torch.nn.init.normal_(self.weight, std=_DEVIATION)
         if self.curricular:
             torch.nn.init.zeros_(self.t)  # transformers keeps this from undoing what it has loaded
+
+    def with_classes(self, classes: Sequence[int] | Tensor) -> Self:
+        """Make a new head with classes added, dropped or reordered. This one stays as it is.
+
+        With a sharded head, every rank must call it, with the same `classes`.
+
+        Args:
+            classes: For each new class, the old class whose centres it takes, or −1 for fresh ones.
+
+        Returns:
+            A head of the same kind, options and mode, with `len(classes)` classes. It needs a new optimiser.
+
+        Raises:
+            TypeError: If `classes` are not integers, or the weight is a `DTensor` or parametrized.
+            ValueError: If `classes` is empty, or has an entry out of range.
+
+        Examples:
+            >>> head = tc.nn.ArcFaceLoss(3, 4)
+            >>> larger = head.with_classes([2, 0, -1, -1])
+            >>> larger.num_classes, torch.equal(larger.weight[0], head.weight[2])
+            (4, True)
+        """
+        wanted, weight = self._checked_classes(classes), self.weight
+        head = copy.deepcopy(self, {id(weight): weight})
+        del head.weight
+        vars(head)["num_classes"] = len(wanted)
+        head.weight = torch.nn.Parameter(
+            head._new_weight(len(wanted), weight.device, weight.dtype), weight.requires_grad
+        )
+        if FRESH in wanted:
+            torch.nn.init.normal_(head.weight, std=_DEVIATION)
+        self._move_centres(head, wanted)
+        return head
+
+    def _checked_classes(self, classes: Any) -> Tensor:
+        if _dtensor.is_dtensor(self.weight) or not isinstance(self.weight, torch.nn.Parameter):
+            raise TypeError(
+                "weight must be a plain parameter for with_classes, got a DTensor or a computed one: "
+                "change the classes before applying FSDP or a parametrization"
+            )
+        return checked_classes(classes, self.num_classes)
+
+    def _by_class(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (len(rows) // self.sub_centers, self.sub_centers))
+
+    def _move_centres(self, head: Self, classes: Tensor) -> None:
+        old, new = (self._by_class(x.weight.detach()) for x in (self, head))
+        move_centres(old, new, classes, self.num_classes)
 
     def logits(self, embeddings: Tensor) -> Tensor:
         """Compute `scale` times the cosine to every class, with no margin.
@@ -145,18 +196,19 @@ class Head(MarginLayer):
         # Outside `forward`, FSDP leaves the weight a DTensor.
         return _dtensor.locally(lambda *parts: [self._logits(*parts)], ("embeddings", "weight", "scale"), inputs)[0]
 
-    def top_k(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
+    def top_k(self, embeddings: Tensor, k: int = 1, exclude: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Find each embedding's `k` nearest classes, as [`cosine_top_k`][tricaffe.torch.cosine_top_k] does.
 
         Args:
             embeddings: Floats of shape `[B, embedding_size]`. They need not be normalised.
             k: How many classes to return per row, from 1 to 2,048 and at most the number of classes.
+            exclude: For each row, a class that it may not choose, or a negative number. Integers of shape `[B]`.
 
         Returns:
             `(cosines, classes)`, each of shape `[B, k]`, with the nearest class first.
         """
         self._check(embeddings)
-        return cosine_top_k(embeddings, self.weight, k, sub_centers=self.sub_centers)
+        return cosine_top_k(embeddings, self.weight, k, sub_centers=self.sub_centers, exclude=exclude)
 
     def predict(self, embeddings: Tensor) -> Tensor:
         """Find each embedding's nearest class.

@@ -79,6 +79,20 @@ def sparse_rows(weight: Tensor, rows: Tensor) -> Tensor:
     return taken
 
 
+class _Bfloat16Values(Tensor):
+    """A sparse gradient's values, on their way to a gradient scaler."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Sequence[type], args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if any(issubclass(kind, ShardedTensor) for kind in types):
+            return NotImplemented
+        if getattr(func, "__name__", "") == NAMES.unscale:
+            return scalings.unscale(*args)
+        return Tensor.__torch_function__(func, (Tensor,), tuple(args), kwargs)
+
+
 class SparseGradient(Tensor):
     """A sparse gradient that can be clipped, as PyTorch's own cannot."""
 
@@ -104,6 +118,8 @@ class SparseGradient(Tensor):
 
         if (name == "detach" or func == _DATA) and not args[0].requires_grad:
             return args[0]
+        if name == NAMES.values and args[0].dtype == torch.bfloat16:
+            return run(lambda x: x).as_subclass(_Bfloat16Values)
         if single in _NORMS and _ignores_zeros(name, args, kwargs):
             return run(cls.entries)
         others = [*args[1:], *kwargs.values()]

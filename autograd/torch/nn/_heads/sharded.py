@@ -3,8 +3,9 @@
 from __future__ import annotations  # a PyTorch built without torch.distributed lacks its types
 
 import copy
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -25,11 +26,12 @@ from ..._executor import common_device
 from ..._framework import XP, describe, untraced
 from ..._private import allow_in_foreach, check_wrappers
 from ..._shards import state as stored
-from ..._shards.collectives import Own, agree, gather_rows
+from ..._shards.collectives import Own, agree, digest, exchange, gather_rows
 from ..._shards.gathered import Gathered, Link
 from ..._shards.tensor import ShardedTensor, own_rows, shard_in_place
 from ..._shards.wrapper import Layout
 from .base import NO_RULE, VALUES, Head
+from .classes import move_centres
 from .gradient import watch_sharded
 from .guards import adopt, check_distinct, fingerprint, register_hooks
 from .losses import ArcFaceLoss, CosFaceLoss, CurricularFaceLoss
@@ -159,18 +161,20 @@ class Sharded(Head):
             head.t = _on_the_cpu(self.t)
         return head.train(self.training)
 
-    def top_k(self, embeddings: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
+    def top_k(self, embeddings: Tensor, k: int = 1, exclude: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Find the `k` nearest of all classes to each of this rank's rows. Every rank must call it.
 
         Args:
             embeddings: This rank's rows, as floats of shape `[B, embedding_size]`. B may differ between ranks, and may
                 be 0.
             k: How many classes to return per row, from 1 to 2,048 and at most the number of classes.
+            exclude: For each of those rows, a class that it may not choose, or a negative number. If one rank gives
+                it, all must.
 
         Returns:
             `(cosines, classes)`, each of shape `[B, k]`, with the nearest class first.
         """
-        return untraced(self._top_k)(embeddings, k)
+        return untraced(self._top_k)(embeddings, k, exclude)
 
     def logits(self, embeddings: Tensor) -> Tensor:
         """Raise, since no rank holds all classes. Use `unsharded()` instead.
@@ -195,10 +199,29 @@ class Sharded(Head):
         watch_sharded(weight, rows)
         return self._step(peers, options, embeddings, rows, labels, *values)
 
-    def _top_k(self, embeddings: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        peers = self._agreed("top_k or predict", self._checked_top_k, embeddings, k)
+    def _top_k(self, embeddings: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
+        peers = self._agreed("top_k or predict", self._checked_top_k, embeddings, k, exclude)
         embeddings = gather_rows(embeddings.detach(), self._group, peers.rows)
-        return shards.nearest(XP, peers.shard, embeddings, self.weight.local, top_k_spec.options(k, self.sub_centers))
+        if exclude is not None:
+            exclude = margin_spec.signed_labels(XP, exclude.flatten(), self.num_classes)
+            exclude = gather_rows(exclude, self._group, peers.rows)
+        options = top_k_spec.options(k, self.sub_centers)
+        return shards.nearest(XP, peers.shard, embeddings, self.weight.local, exclude, options)
+
+    def _checked_classes(self, classes: Any) -> Tensor:
+        def checked() -> dict[str, Any]:
+            wanted = Head._checked_classes(self, classes)
+            summary = f"{len(wanted)} classes with the digest {digest(wanted.numpy().tobytes()):x}"
+            return {"num_classes": self.num_classes, "weight": self._stand_in(), "classes": summary}
+
+        self._agreed("with_classes", checked)
+        return super()._checked_classes(classes)
+
+    def _move_centres(self, head: Self, classes: Tensor) -> None:
+        group, (old, new) = self._group, (self._by_class(x.weight.local) for x in (self, head))
+        move_centres(
+            old, new, classes, self._split.size, group.rank(), group.size(), functools.partial(exchange, group)
+        )
 
     def _stand_in(self, *arguments: Any) -> Tensor:
         """After the checks that every call needs: one class like the weight's, since a shard may have none."""
@@ -221,19 +244,27 @@ class Sharded(Head):
         facts |= {"embeddings": embeddings, "weight": weight.requires_grad_(self.weight.requires_grad)}
         return facts | {f"the call's {name}": value for name, value in zip(VALUES, values, strict=True)}
 
-    def _checked_top_k(self, embeddings: Tensor, k: int) -> dict[str, Any]:
-        options, weight = top_k_spec.options(k, self.sub_centers), self._stand_in(embeddings)
+    def _checked_top_k(self, embeddings: Tensor, k: int, exclude: Tensor | None) -> dict[str, Any]:
+        options, weight = top_k_spec.options(k, self.sub_centers), self._stand_in(embeddings, exclude)
         top_k_spec.check_k(XP, options.k, self.num_classes)
-        common_device(PRIMITIVES["cosine_top_k"], shards.checked_search(XP, embeddings, weight, options))
+        embeddings, weight, exclude = shards.checked_search(XP, embeddings, weight, exclude, options)
+        common_device(PRIMITIVES["cosine_top_k"], (embeddings, weight, exclude))
+        if exclude is not None and checks.value_checks_on(default=exclude.is_cpu):
+            margin_spec.verify_labels(np.from_dlpack(exclude.cpu()), self.num_classes, "exclude")
         facts = {"k": options.k, "num_classes": self.num_classes, "sub_centers": self.sub_centers}
-        return facts | {"embeddings": embeddings.detach(), "weight": weight}
+        return facts | {
+            "embeddings": embeddings.detach(),
+            "weight": weight,
+            "exclude": None if exclude is None else "a tensor",
+        }
 
-    def _agreed(self, call: str, checked: Callable[..., dict[str, Any]], embeddings: Tensor, *arguments: Any) -> Ranks:
+    def _agreed(self, call: str, checked: Callable[..., dict[str, Any]], *arguments: Any) -> Ranks:
         """`checked` checks this rank's call, and gives what all ranks must have in common."""
         facts: dict[str, str] | Exception
         try:
-            facts = {name: _described(x) for name, x in checked(embeddings, *arguments).items()}
-            own = Own(len(embeddings), 0 if self._compared else fingerprint(self.weight.local))
+            found = checked(*arguments)
+            facts = {name: _described(x) for name, x in found.items()}
+            own = Own(len(found.get("embeddings", ())), 0 if self._compared else fingerprint(self.weight.local))
         except (TypeError, ValueError) as error:
             facts, own = error, Own()
         everyone = agree(self._group, call, facts, own)

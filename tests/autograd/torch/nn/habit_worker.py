@@ -420,6 +420,20 @@ class HabitChecks(LoopChecks):
         names["weighted_mean"](head(rows, labels), weights).backward()
         assert_close(head.weight.grad.to_local().cpu(), plain.weight.grad[list(head.local_classes)], **EXACT)
 
+    def the_recipe_for_a_moving_average(self):
+        names = {"torch": torch}
+        exec(next(x for x in python_blocks(ROOT / "docs/recipes.md") if "def update_average" in x), names)
+        model = Model(tc.nn.ShardedArcFaceLoss(7, DEPTH, dtype=torch.bfloat16)).to(self.device)
+        average, start = names["start_average"](model), model.head.unsharded().weight.detach().float()
+        torch.nn.init.ones_(model.head.weight)
+        for _ in range(10):
+            names["update_average"](average, model)
+        centres = average.head.unsharded().weight
+        assert_close(centres, 1 + (start - 1) * 0.999**10)
+        average.backbone = torch.nn.Identity()
+        batches = [(centres.to(self.device), torch.tensor([0, 1, 2, 3, 4, 5, 0], device=self.device))]
+        assert names["accuracy_on_rank_0"](average, batches) == (None if self.rank else 6 / 7)
+
     def a_frozen_backbone(self):
         model = Model(tc.nn.ShardedArcFaceLoss(7, DEPTH)).to(self.device)
         model.backbone.requires_grad_(False)

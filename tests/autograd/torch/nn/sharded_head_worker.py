@@ -1,6 +1,7 @@
 """sharded_worker.py's checks, and those of what a recipe needs around the loss. These compare with reference.py."""
 
 import copy
+import functools
 import math
 import os
 from unittest import mock
@@ -12,7 +13,9 @@ from torch.testing import assert_close
 
 from bench.gpu import cuda
 from tests.support import reference
+from tricaffe.torch import optim
 from tricaffe.torch.nn import ShardedArcFaceLoss
+from tricaffe.torch.nn._heads import classes as moving
 
 from .sharded_worker import DEPTH, EXACT, ROWS, Checks, run_ranks
 
@@ -130,16 +133,73 @@ class HeadChecks(Checks):
                 self.same_rows([torch.compile(head.predict, backend="eager")(own)], [expected[1][:, 0]])
                 with mock.patch.dict(os.environ, {"TRICAFFE_CHECK": "0"}):
                     self.same_rows(head(own, self.own(labels), return_stats=True)[1], stats)
+                    exclude = torch.cat([labels[:1] - 9, expected[1][1:-1, 0], labels[-1:]])
+                    others = reference.cosine_top_k(embeddings, weight, k, subs, exclude)
+                    others[0][-1], others[1][-1] = math.nan, -1
+                    self.same_rows(head.top_k(own, k, self.own(exclude)), others)
+
+    def other_classes(self):
+        """In rounds of two classes for each rank. Some old and some new shards are empty."""
+        entries = dict.fromkeys(("CPU_ENTRIES", "DEVICE_ENTRIES"), 4 * DEPTH * self.ranks)
+        for classes, dtype, wanted in (
+            (23, torch.float64, [*range(22, 2, -1), -1, 5, 5, -1, 0, -1, -1, -1]),
+            (23, torch.bfloat16, [22]),
+            (1, torch.float64, [0] * 6),
+        ):
+            embeddings, weight, labels = self.problem(classes, 2)
+            head = self.head(weight, dtype, sub_centers=2, margin=0.3, full_state_dict=True)
+            with mock.patch.multiple(moving, **entries):
+                new = head.with_classes(wanted)
+            old, centres = (self.whole(x, x.weight).unflatten(0, (-1, 2)) for x in (head, new))
+            kept = torch.tensor(wanted) >= 0
+            assert torch.equal(old.flatten(0, 1), weight.to(dtype)) and torch.equal(centres[kept], old[wanted][kept])
+            fresh = centres[~kept].flatten(0, 1)
+            assert len(fresh.unique(dim=0)) == len(fresh) and (kept.all() or 0.007 < fresh.std() < 0.013)
+            assert torch.equal(new.state_dict()["weight"], centres.flatten(0, 1))
+            labels = labels % len(wanted)
+            expected = reference.margin_cross_entropy(
+                embeddings, centres.flatten(0, 1).double(), labels, 0.3, sub_centers=2
+            )
+            self.same(new(self.own(embeddings), self.own(labels)), expected)
+
+    def bfloat16_steps(self):
+        """The same gradients give the one-device head's bits, under a scaler too."""
+        for kind, lazy, fused in ((optim.SGD, True, True), (optim.SGD, False, False), (optim.AdamW, True, False)):
+            embeddings, weight, labels = self.problem(40 * self.ranks + 1, 2)
+            head = self.head(weight, torch.bfloat16, sub_centers=2, sample_rate=0.5, sparse_grad=True)
+            whole = weight.detach().to(self.device, torch.bfloat16).requires_grad_()
+            options = {"lr": 1e-3, "lazy": lazy, "fused": fused} | ({"momentum": 0.9} if kind is optim.SGD else {})
+            ours, alone = kind(head.parameters(), **options), kind([whole], **options)
+            scaler = torch.amp.GradScaler(self.device.type, init_scale=4.0)
+            for _ in range(3):
+                ours.zero_grad()
+                scaler.scale(head(self.own(embeddings, torch.bfloat16), self.own(labels))).backward()
+                grad = head.weight.grad.to_local()
+                first = 2 * head.local_classes.start
+                rows, values = self.whole(head, grad.indices()[0] + first), self.whole(head, grad.values() / 4)
+                whole.grad = torch.sparse_coo_tensor(rows[None], values, whole.shape, check_invariants=True).to(
+                    self.device
+                )
+                alone.step()
+                scaler.step(ours)
+                scaler.update()
+            assert torch.equal(self.whole(head, head.weight), whole.cpu())
+            assert not torch.equal(whole.cpu(), weight.bfloat16())
 
     def odd_calls(self):
         embeddings, weight, labels = self.problem(23)
         head, own, own_labels = self.head(weight), self.own(embeddings), self.own(labels)
         loss, search = (lambda: head(own, own_labels)), (lambda: head.top_k(own, 2))
+        change = functools.partial(head.with_classes, [0, 1])
         for call, odd_call, message in (
             (loss, search, "the call must be the same.*forward.*top_k"),
             (loss, lambda: head(own, own_labels, return_stats=True), "return_stats must be the same"),
             (loss, lambda: self.head(weight, inter_top_k=2)(own, own_labels), "inter_top_k must be the same"),
             (search, lambda: head.top_k(own, 3), "k must be the same"),
+            (search, lambda: head.top_k(own, 2, own_labels), "exclude must be the same"),
+            (search, lambda: head.top_k(own, 2, own_labels * 0 + 23), "exclude must be whole and below 23"),
+            (change, lambda: head.with_classes([1, 0]), "classes must be the same on every rank"),
+            (change, lambda: head.with_classes([0, 23]), "classes must be from -1 to 22, got 23 at index 1"),
             (search, lambda: head.top_k(own, 24), "k must be at most the number of classes, 23"),
             (search, lambda: head.top_k(own[:, :5], 2), "embeddings must have as many columns"),
         ):

@@ -12,12 +12,13 @@ from tests.support.ranks import assert_passed, launch, run_checks
 from tricaffe.torch.nn import ShardedArcFaceLoss
 
 HEAD_CHECKS = "rules curriculum row_counts nearest"
+CHANGES = "other_classes bfloat16_steps"
 LOOPS = "wrapping clipping logging loss_scaling accumulation sparse_steps checkpointed_activations one_file"
 CHECKS_BETWEEN_RANKS = "disagreements odd_calls lost_shards one_shard"
 HABITS = """optimisers reassigned_gradients master_copies a_lone_log_at_any_point changing_the_weight initialisers
 moving_averages writes_into_a_gathered_weight fsdp a_branch_on_one_rank copies conversions a_step_inside_backward
 a_step_copies_no_shard sparse_sums full_checkpoints_through_pytorchs_helpers a_frozen_backbone
-the_recipe_for_class_weights"""
+the_recipe_for_class_weights the_recipe_for_a_moving_average"""
 HABITS_BETWEEN_RANKS = "optimisers_that_need_more refusals the_python_reducer a_lone_rank"
 # By name: the worker, its ranks and its checks. A launch may read the checkpoints of those before it.
 LAUNCHES = {
@@ -25,7 +26,7 @@ LAUNCHES = {
         "loop",
         3,
         "parity options initial_state low_precision small_losses labels sampling subgroup "
-        f"{HEAD_CHECKS} {CHECKS_BETWEEN_RANKS} {LOOPS} stop save example",
+        f"{HEAD_CHECKS} {CHANGES} {CHECKS_BETWEEN_RANKS} {LOOPS} stop save example",
     ),
     "kernels": ("loop", 2, f"resume parity low_precision small_losses {HEAD_CHECKS} example"),
     "two": ("loop", 2, f"{LOOPS} one_shard go_on"),
@@ -98,7 +99,7 @@ ON_GPUS = {
     "training": "save resume example",
     "loops": f"{LOOPS} stop go_on",
     "habits": HABITS,
-    "rules": "rules",
+    "rules": f"rules {CHANGES}",
     "curriculum": "curriculum row_counts",
 }
 

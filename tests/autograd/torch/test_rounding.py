@@ -1,0 +1,168 @@
+"""`tc.optim` on bfloat16 parameters with sparse gradients."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tricaffe.torch as tc
+from tricaffe.torch._rounding import Rounding
+
+from .test_optim import DEVICE, SETTINGS, every_setting, lazy_or_not
+
+pytestmark = pytest.mark.oldest
+
+
+def ones(*shape, dtype=torch.bfloat16):
+    return torch.ones(shape, dtype=dtype, device=DEVICE).requires_grad_()
+
+
+def step(optimizer, grad, count=1):
+    (x,) = optimizer.param_groups[0]["params"]
+    for _ in range(count):
+        x.grad = grad.to(x).to_sparse(1)
+        optimizer.step()
+
+
+def tables(optimizer):
+    (x,) = optimizer.param_groups[0]["params"]
+    return [x.detach(), *(table for _, table in sorted(optimizer.state[x].items()) if table.ndim)]
+
+
+@lazy_or_not
+@pytest.mark.parametrize("shape", [(64, 64), (4096,), (1, 16, 256)], ids=str)
+def test_steps_far_below_the_spacing_add_up(shape, lazy):
+    """Each entry moves by 2⁻⁸ in about one step of twenty, so the mean's deviation is 0.00014."""
+    x, state = ones(*shape), torch.get_rng_state()
+    step(tc.optim.SGD([x], 2e-4, lazy=lazy), torch.ones(shape), 100)
+    assert x.float().mean().item() == pytest.approx(0.98, abs=6e-4)
+    share = 2e-4 * 256
+    assert x.float().std().item() == pytest.approx(math.sqrt(100 * share * (1 - share)) / 256, rel=0.1)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@every_setting
+@lazy_or_not
+def test_the_parameter_and_its_state_follow_float64_on_average(kind, options, lazy):
+    """The gradient falls, and the moments with it. Rounded to nearest, the second would never decay."""
+    options = options | {"lr": 1e-4} | ({"betas": (0.9, 0.999)} if kind == "AdamW" else {})
+    ours = getattr(tc.optim, kind)([ones(128, 128)], **options, lazy=lazy)
+    exact = getattr(torch.optim, kind)([x := ones(1, dtype=torch.float64)], **options)
+    for value in [1.0] * 5 + [0.125] * 45:
+        step(ours, torch.full((128, 128), value))
+        x.grad = torch.full_like(x, value)
+        exact.step()
+    for table, wanted in zip(tables(ours), tables(exact), strict=True):
+        assert table.dtype == torch.bfloat16
+        assert table.double().mean().item() == pytest.approx(wanted.item(), rel=4e-4, abs=0)
+    assert tables(ours)[0].double().mean().item() - 1 == pytest.approx(x.item() - 1, rel=0.1)
+
+
+def test_each_value_goes_to_one_of_its_two_neighbours():
+    special = [0.0, -0.0, 1.5, math.inf, -math.inf, torch.finfo(torch.bfloat16).max]
+    x = torch.cat([torch.tensor(special), torch.randn(90) * 10.0 ** torch.arange(-45, 0, 0.5)]).to(DEVICE)
+    nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32, device=DEVICE).view(torch.float32)
+    wide = torch.cat([x, nans]).repeat(4000, 1)
+    (out,) = Rounding(torch.tensor(3), 0, wide)([wide.clone()], torch.arange(4000, device=DEVICE))
+    assert out[:, -3:].isnan().all() and torch.equal(
+        out[:, :6].float().view(torch.int32), wide[:, :6].view(torch.int32)
+    )
+    (low, high), x = out[:, 6:-3].aminmax(dim=0), x[6:].double()
+    assert ((low == high) | (low.view(torch.int16) - high.view(torch.int16)).abs().eq(1)).all()
+    spacing = (x.abs() / 128).clamp(min=2.0**-133)
+    assert ((out[:, 6:-3].double().mean(0) - x).abs() < 0.04 * spacing).all()
+
+
+class Run:
+    def __init__(self, kind, options, lazy, library=tc.optim):
+        torch.manual_seed(0)
+        self.head = tc.nn.ArcFaceLoss(40, 6, sample_rate=0.2, sparse_grad=True, device=DEVICE, dtype=torch.bfloat16)
+        self.optimizer = getattr(library, kind)(self.head.parameters(), **options, **{"lazy": lazy} if lazy else {})
+
+    def loss(self, seed):
+        torch.manual_seed(seed)
+        self.optimizer.zero_grad()
+        return self.head(torch.randn(4, 6, device=DEVICE).bfloat16(), torch.randint(40, (4,), device=DEVICE))
+
+    def train(self, seeds):
+        for seed in seeds:
+            self.loss(seed).backward()
+            self.optimizer.step()
+        return self
+
+
+def assert_same_bits(*runs):
+    torch.testing.assert_close(*(tables(run.optimizer) for run in runs), rtol=0, atol=0)
+
+
+@every_setting
+@lazy_or_not
+def test_a_resumed_run_is_an_unbroken_one_through_pytorchs_optimiser_and_with_other_chunks(
+    monkeypatch, kind, options, lazy
+):
+    unbroken, first = (Run(kind, options, lazy).train(range(steps)) for steps in (5, 2))
+    (theirs := Run(kind, options, False, torch.optim)).optimizer.load_state_dict(first.optimizer.state_dict())
+    torch.save((first.head.state_dict(), theirs.optimizer.state_dict()), file := io.BytesIO())
+    file.seek(0)
+    second, (weights, state) = Run(kind, options, lazy), torch.load(file, map_location="cpu")
+    second.head.load_state_dict(weights)
+    second.optimizer.load_state_dict(state)
+    for name in ("CPU_ENTRIES", "DEVICE_ENTRIES"):
+        monkeypatch.setattr(tc.optim, name, 3 * 6)
+    assert_same_bits(copy.deepcopy(second).train(range(2, 5)), unbroken)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
+@pytest.mark.parametrize("counted", [True, False])
+def test_a_distributed_checkpoint_of_sgd(tmp_path, counted):
+    """Those of formats 1 to 3 have no count of the steps."""
+
+    def state(run):
+        return dict(zip(("model", "optimizer"), get_state_dict(run.head, run.optimizer), strict=True))
+
+    first, second = Run(*SETTINGS[1], True).train(range(2)), Run(*SETTINGS[1], True)
+    saved, loaded = state(first), state(second)
+    if not counted:
+        del saved["optimizer"]["param_groups"][0]["step"]
+        first.optimizer.param_groups[0]["step"].zero_()
+    dcp.save(saved, checkpoint_id=tmp_path)
+    dcp.load(loaded, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=not counted))
+    set_state_dict(
+        second.head, second.optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
+    )
+    assert_same_bits(first.train([2, 3]), second.train([2, 3]))
+
+
+@every_setting
+@lazy_or_not
+def test_a_scaler_and_a_skipped_step_change_no_bit(kind, options, lazy):
+    class AsOnAGpu(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            assert "unscale" not in str(op) or args[0][0].dtype != torch.bfloat16, "a GPU has no such kernel"
+            return op(*args, **kwargs or {})
+
+    run, scaler = Run(kind, options, lazy), torch.amp.GradScaler(DEVICE, init_scale=8.0)
+    for seed in range(4):
+        scaler.scale(run.loss(seed)).backward()
+        if seed == 1:
+            run.head.weight.grad.values()[-1, 0] = math.nan
+        with AsOnAGpu():
+            scaler.step(run.optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 4
+    assert_same_bits(run, Run(kind, options, lazy).train([0, 2, 3]))
+
+
+@every_setting
+def test_a_dense_gradient_is_rounded_as_pytorch_does(kind, options):
+    both = [getattr(library, kind)([ones(8, 8)], **options) for library in (tc.optim, torch.optim)]
+    for grad in torch.randn(3, 8, 8, device=DEVICE).bfloat16():
+        for optimizer in both:
+            optimizer.param_groups[0]["params"][0].grad = grad.clone()
+            optimizer.step()
+    torch.testing.assert_close(*map(tables, both), rtol=0, atol=0)
