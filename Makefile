@@ -17,7 +17,7 @@ OLDEST := .venv/triton-$(OLDEST_TRITON)
 OLD_TORCH := .venv/torch-$(OLDEST_TORCH)
 NEWEST := .venv/triton-$(NEWEST_TRITON)
 DETECTORS := .venv/detectors
-DETECTOR_FILES := $(patsubst %,tests/autograd/torch/nn/test_%.py,detectors masks)
+DETECTOR_FILES := $(patsubst %,tests/autograd/torch/nn/test_%.py,detectors functions masks)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadgroup
 # Puts a folder ahead of the caller's PYTHONPATH.
 first = PYTHONPATH="$(CURDIR)/$(1)$${PYTHONPATH:+:$$PYTHONPATH}"
@@ -58,7 +58,7 @@ help:
 	@echo "make gpu-timings     the main timings, RoIAlign first, offline: PYTHON=$(PYTHON), RESULTS=$(RESULTS), COMMIT="
 	@echo "make gpu-tests       the main GPU tests, offline too"
 	@echo "make gpu-check       both"
-	@echo "make gpu-check-rest  the other GPU tests and headline timings, and a detector's step"
+	@echo "make gpu-check-rest  the other GPU tests and headline timings, and a whole detector"
 	@echo "make gpu-tune        python -m tricaffe tune, then check with its file; TUNED=roi picks entries"
 	@echo "make gpu-rehearsal   gpu-check and gpu-tune without a GPU, at tiny sizes; or REHEARSED=gpu-check-rest"
 	@echo "make gpu-fuzz        make fuzz, offline too"
@@ -128,7 +128,8 @@ gpu-check-rest: has-gpu offline-install
 	@$(call steps, \
 		$(call logged,tests-rest,$(OFFLINE_PYTEST) $(GPU_FILES) -m "gpu_check and not early"); \
 		$(call logged,timings-rest,$(call bench,--suite headline --results "$(RESULTS)" $(ARGS))); \
-		$(call logged,detector,$(call bench,detector --output "$(RESULTS)/reports/detector.jsonl")); $(PUBLISH))
+		$(call logged,detector,$(call bench,detector --output "$(RESULTS)/reports/detector.jsonl")); \
+		$(call logged,serving,$(call bench,serving --output "$(RESULTS)/reports/serving.jsonl")); $(PUBLISH))
 
 gpu-tune: has-gpu offline-install
 	@$(call steps, \

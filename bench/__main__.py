@@ -26,6 +26,7 @@ COMMANDS = {
     "memory": "the peak memory and time of a head's whole training step, beside Partial FC and the unfused losses",
     "fine-tuning": "how far small steps move float32 and bfloat16 centres",
     "detector": "a Mask R-CNN training step, and the cropping of mask targets, before and after the swaps",
+    "serving": "a Mask R-CNN's inference, and the pasting of its masks, before and after the swaps",
     "tune": "`python -m tricaffe tune`, which a rehearsal can run too",
     "adopt": "put the entries of a file that the tuner wrote into ops/tuning.json",
     "compare": "list regressions between two result files",
@@ -91,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
-    from . import detector, fine_tuning, fingerprint, memory, overhead, report
+    from . import detector, fine_tuning, fingerprint, memory, overhead, report, serving
 
     if args.command == "overhead":
         return overhead.rows()
@@ -101,6 +102,8 @@ def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
         return fine_tuning.rows(fine_tuning.QUICK if args.quick else fine_tuning.FULL, args.device)
     if args.command == "detector":
         return detector.rows(detector.QUICK if args.quick or gpu.REHEARSAL else detector.FULL, args.device)
+    if args.command == "serving":
+        return serving.rows(serving.QUICK if args.quick or gpu.REHEARSAL else serving.FULL, args.device)
     cases = selected(args, "headline")
     if args.command == "fingerprint":
         in_jax = not args.no_jax and "jax" in store.environment("cpu")["versions"]
@@ -126,7 +129,7 @@ def main() -> int:
         slower = list(store.regressions(args.files[0], args.files[1], args.threshold))
         print("\n".join(slower) or "No regressions.")
         return int(bool(slower))
-    if args.command in ("report", "overhead", "fingerprint", "memory", "fine-tuning", "detector"):
+    if args.command in ("report", "overhead", "fingerprint", "memory", "fine-tuning", "detector", "serving"):
         from . import publish
 
         rows = list(tqdm(listing(args), args.command, unit=" rows", disable=None))

@@ -32,7 +32,7 @@ from .gpu import REHEARSAL, sized
 
 SUITES = ("first", "headline", "sweep", "cpu", "quick")
 STREAMING = ("power", "tile", "bucket_one_hot", "angular_margin")
-FIRST = r"roi_align(?!.*(256x14x14|determ))|entropy \d+x360232 bf16|^cosine_top_k|^(power 2|tile|bucket|angular).*bf16"
+FIRST = r"roi_align(?!.*(256x14x14|determ))|entropy \d+x360232 bf16|^cosine|^paste|^(power 2|tile|bucket|angular).*bf16"
 IN_JAX = {  # each JAX row compiles its own kernels, which would take most of a short run
     "first": r"^roi_align P2 1024x7x7 NHWC bf16|^power 2",
     "headline": r"^(power 2|tile|bucket|angular).*bf16|^roi_align P2 1024x7x7 N... (float32|bf16)| 128x360232 bf16",
@@ -115,6 +115,16 @@ def _rotated_pyramid(channels: int, image: tuple[int, int], boxes: int, dtype: t
 def _volume(ratio: int = 2, tiny: bool = REHEARSAL) -> Case:
     peer = functools.partial(formulas.roi_align_3d, bins=2 if tiny else 7, scale=0.25, ratio=ratio)
     return _pooling(workloads.volume(tiny, ratio), peers={"grid_sample": peer})
+
+
+def _pasting(threshold: float | None, tiny: bool = REHEARSAL) -> Case:
+    """The peer `fill` only writes zeros to a result of that size, which no paste can beat."""
+    image, dtype = (24, 32) if tiny else workloads.FRAME, torch.float32 if threshold is None else torch.bool
+    peers: dict[str, Callable[..., Array]] = {
+        "grid_sample": functools.partial(formulas.paste_masks, image=image, threshold=threshold),
+        "fill": lambda masks, _: masks.new_zeros((len(masks), *image), dtype=dtype),
+    }
+    return _case(workloads.pasting(tiny, threshold), peers=peers, passes=("forward",))
 
 
 def _small_calls() -> list[Case]:
@@ -230,6 +240,7 @@ def suite(name: str) -> list[Case]:
             *_other_geometries("tiny", (2, 4, 48, 48), 6, False),
             _rotated_pyramid(4, (256, 256), 6, f32, False),
             _volume(tiny=True),
+            _pasting(0.5, tiny=True),
             _loss(8, 300, f32, 32),
             _top_k(8, 300, f32),
         ]
@@ -262,6 +273,7 @@ def suite(name: str) -> list[Case]:
             for kind in ((f32, False), (bf16, True))
         ),
         _volume(),
+        *map(_pasting, (None, 0.5)),
         *(_loss(rows, classes, bf16) for rows in (128, 1024, 4096) for classes in (85_742, 360_232, 2_059_906)),
         *(_loss(rows, 360_232, bf16, autocast=True) for rows in (128, 1024, 4096)),
         *_loss_options(1024, 360_232, bf16),

@@ -1,4 +1,4 @@
-"""What the two swaps gain: a whole training step of Mask R-CNN, and each library's cropping of mask targets."""
+"""What the swaps gain in training: a whole step of Mask R-CNN, and each library's making of mask targets."""
 
 import copy
 import functools
@@ -27,7 +27,7 @@ class Size(NamedTuple):
     rounds: int
 
 
-FULL, QUICK = Size("resnet50", 256, 800, 1333, 512, 5), Size("resnet18", 8, 64, 64, 4, 1)
+FULL, QUICK = Size("resnet50", 256, 800, 1333, 512, 3), Size("resnet18", 8, 64, 64, 4, 1)
 IMAGES, OBJECTS, BINS = 2, 8, 28
 STEP = "Mask R-CNN step"
 
@@ -61,14 +61,15 @@ def _image(size: Size, device: str) -> Image:
 
 
 def _croppers(image: Image, count: int) -> dict[str, Work]:
-    """Each installed library's call for one image, given what its training code gives it."""
+    """Each installed library's way from an image's masks to its targets, as its training code takes it."""
     boxes, matches = image.proposals[:count], image.matches[:count]
     found: dict[str, Work] = {
         "torchvision": lambda: roi_heads.project_masks_on_boxes(image.masks, boxes, matches, BINS)
     }
     if find_spec("detectron2"):
-        matched = import_module("detectron2.structures").BitMasks(image.masks)[matches]
-        found["detectron2"] = lambda: matched.crop_and_resize(boxes, BINS)
+        truth = import_module("detectron2.structures").BitMasks(image.masks)
+        foreground = torch.arange(count, device=boxes.device)
+        found["detectron2"] = lambda: truth[image.matches][foreground].crop_and_resize(boxes, BINS)
     if find_spec("mmdet"):
         masks, corners, index = (x.cpu().numpy() for x in (image.masks, boxes, matches))
         bitmaps = import_module("mmdet.structures.mask").BitmapMasks(masks, *masks.shape[1:])
@@ -76,16 +77,14 @@ def _croppers(image: Image, count: int) -> dict[str, Work]:
     return found
 
 
-def _model(size: Size, images: list[Image], device: str) -> MaskRCNN:
+def mask_rcnn(size: Size) -> MaskRCNN:
     usual = resnet_fpn_backbone(backbone_name=size.backbone, weights=None)
     widths = [block[0].in_channels for block in usual.fpn.inner_blocks]
     backbone = BackboneWithFPN(usual.body, usual.body.return_layers, widths, size.channels)
     for name, scale in backbone.named_buffers():
         if name.endswith("weight"):  # of a frozen batch norm, which would let random weights' activations explode
             scale.fill_(0.7)
-    model = MaskRCNN(backbone, 81, size.height, size.width, box_batch_size_per_image=size.boxes)
-    model.rpn.register_forward_hook(lambda _, __, result: ([x.proposals for x in images], result[1]))
-    return model.to(device)
+    return MaskRCNN(backbone, 81, size.height, size.width, box_batch_size_per_image=size.boxes)
 
 
 def _stepper(model: MaskRCNN, images: list[Image]) -> Work:
@@ -105,16 +104,16 @@ def _stepper(model: MaskRCNN, images: list[Image]) -> Work:
     return step
 
 
-def _with_our_targets(work: Work) -> object:
-    with tc.nn.replace_mask_targets():
+def with_our_functions(work: Work) -> object:
+    with tc.nn.replace_functions():
         return work()
 
 
-def _compared(name: str, theirs: Work, ours: dict[str, Work], rounds: int, device: str) -> Iterator[dict[str, object]]:
+def compared(name: str, theirs: Work, ours: dict[str, Work], rounds: int, device: str) -> Iterator[dict[str, object]]:
     """The contenders take turns, so that a drifting machine treats them alike."""
-    expected = torch.as_tensor(theirs()).double()
+    expected = torch.as_tensor(theirs()).float()
     for swaps, work in ours.items():
-        if not (torch.as_tensor(work()).double() - expected).abs().mean() <= 1e-3 * expected.abs().mean():
+        if not (torch.as_tensor(work()).float() - expected).abs_().mean() <= 1e-3 * expected.abs().mean():
             raise RuntimeError(f"{name} gives another result with our {swaps}")
     works = {"none": theirs} | ours
     times = [[timing.wall_time(work, device) for work in works.values()] for _ in range(rounds)]
@@ -126,15 +125,16 @@ def rows(size: Size, device: str) -> Iterator[dict[str, object]]:
     torch.manual_seed(0)
     environment, images = store.environment(device), [_image(size, device) for _ in range(IMAGES)]
     setting = {"hardware": environment["hardware"], "torch": environment["versions"]["torch"]}
-    model = _model(size, images, device)
+    model = mask_rcnn(size).to(device)
+    model.rpn.register_forward_hook(lambda _, __, result: ([x.proposals for x in images], result[1]))
     swapped = _stepper(tc.nn.replace_poolers(copy.deepcopy(model)), images)
     steps: dict[str, Work] = {
         "poolers": swapped,
-        "poolers and mask targets": functools.partial(_with_our_targets, swapped),
+        "poolers and functions": functools.partial(with_our_functions, swapped),
     }
-    for row in _compared(STEP, _stepper(model, images), steps, size.rounds, device):
+    for row in compared(STEP, _stepper(model, images), steps, size.rounds, device):
         yield row | setting
     for library, crop in _croppers(images[0], size.boxes // 4).items():
-        ours: dict[str, Work] = {"mask targets": functools.partial(_with_our_targets, crop)}
-        for row in _compared(f"{library}'s mask targets", crop, ours, 3 * size.rounds, device):
+        ours: dict[str, Work] = {"functions": functools.partial(with_our_functions, crop)}
+        for row in compared(f"{library}'s mask targets", crop, ours, 5 * size.rounds, device):
             yield row | setting

@@ -248,3 +248,18 @@ def roi_align_3d(x: Tensor, rois: Tensor, bins: int, scale: float, ratio: int) -
     )
     means = functional.avg_pool3d(samples, ratio) if ratio > 1 else samples
     return means.unflatten(2, (-1, bins)).transpose(1, 2).flatten(0, 1)
+
+
+def paste_masks(masks: Tensor, boxes: Tensor, image: tuple[int, int], threshold: float | None) -> Tensor:
+    """By `grid_sample` over the whole image, a few masks at a time."""
+    parts = []
+    for some, corners in zip(masks.split(10), boxes[:, :, None].split(10), strict=True):
+        x, y = (
+            (torch.arange(side, device=masks.device) + 0.5 - corners[:, i]) / (corners[:, i + 2] - corners[:, i]) * 2
+            - 1
+            for i, side in enumerate(image[::-1])
+        )
+        grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), 3)
+        pasted = torch.nn.functional.grid_sample(some[:, None], grid, align_corners=False)[:, 0]
+        parts.append(pasted if threshold is None else pasted >= threshold)
+    return torch.cat(parts)

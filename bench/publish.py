@@ -27,6 +27,7 @@ PEERS = {  # with their names in a sentence
     "eager": "eager PyTorch",
     "torchvision": "torchvision",
     "grid_sample": "grid_sample",
+    "fill": "filling the result",
     "chunked": "chunked matmul and topk",
     "by rows": "matmul and topk",
 }
@@ -285,22 +286,26 @@ def _step_summary() -> str:
     )
 
 
-def _detector_times() -> dict[tuple[str, str], float]:
-    return {(x["work"], x["swaps"]): x["ms"] for x in _report("detector-cpu")}
+def _swap_times(name: str) -> dict[tuple[str, str], float]:
+    return {(x["work"], x["swaps"]): x["ms"] for x in _report(name)}
 
 
-def _detector_table() -> str:
-    times, first = _detector_times(), _report("detector-cpu")[0]
+def _swap_table(name: str) -> str:
+    times, first = _swap_times(name), _report(name)[0]
     body = [[work, swaps, _short(ms), f"{times[work, 'none'] / ms:.2f}×"] for (work, swaps), ms in times.items()]
     return _section(f"{first['hardware']}; torch {first['torch']}.", table(["Work", "Swaps", "ms", "Speed"], body))
 
 
 def _detector_summary() -> str:
-    """The README's figure for a whole model."""
-    before, *_, after = (ms / 1e3 for (work, _), ms in _detector_times().items() if "step" in work)
+    """The README's figures for a whole model."""
+    step, frame = (
+        [ms / 1e3 for (work, _), ms in _swap_times(name).items() if "Mask R-CNN" in work]
+        for name in ("detector-cpu", "serving-cpu")
+    )
     return (
-        f"A whole [Mask R-CNN training step](docs/performance_cpu.md#a-detectors-step) there takes {before:.1f} s, and "
-        f"{after:.1f} s with tricaffe."
+        f"A whole [Mask R-CNN](docs/performance_cpu.md#a-whole-detector) there takes {step[0]:.1f} s for a training "
+        f"step, and {step[-1]:.1f} s with tricaffe.\nFor a 1080p frame with 100 detections, it takes {frame[0]:.1f} s, "
+        f"and {frame[-1]:.1f} s with tricaffe."
     )
 
 
@@ -371,6 +376,7 @@ def pages(folder: Path = store.RESULTS) -> dict[Path, str]:
         "loss": lambda: gpu.times("^margin_cross", memory=True),
         "options": gpu.option_costs,
         "top_k": lambda: _section("### cosine_top_k", gpu.times("^cosine_top_k", memory=True)),
+        "paste": lambda: _section("### paste_masks", gpu.times("^paste_masks", memory=True)),
         "streaming": lambda: gpu.times("256MB"),
         "jax": lambda: _section("### JAX", gpu.in_jax()),
         "crossover": lambda: _section("Eager PyTorch's time over ours in a loop of calls, by size:", gpu.crossover()),
@@ -380,7 +386,8 @@ def pages(folder: Path = store.RESULTS) -> dict[Path, str]:
         "cpu_roi": lambda: cpu.in_brief("roi_align"),
         "cpu_loss": lambda: f"{cpu.in_brief('^margin_cross')}\n\n{cpu.in_brief('^cosine_top_k')}",
         "cpu_speed": lambda: f"{cpu.cpu_summary()}\n{_detector_summary()}",
-        "detector_table": _detector_table,
+        "detector_table": lambda: _swap_table("detector-cpu"),
+        "serving_table": lambda: _swap_table("serving-cpu"),
         "step_table": _step_table,
         "step_memory": _step_summary,
         "fine_tuning": lambda: _listing("fine-tuning"),

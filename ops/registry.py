@@ -3,6 +3,7 @@
 from .margin import derivatives as margin
 from .margin_loss import derivatives as margin_loss
 from .one_hot import derivatives as one_hot
+from .paste import derivatives as paste
 from .power import derivatives as power
 from .roi_align import derivatives as roi_align
 from .roi_align_3d import derivatives as roi_align_3d
@@ -11,6 +12,6 @@ from .top_k import derivatives as top_k
 
 PRIMITIVES = {
     primitive.name: primitive
-    for family in (margin, margin_loss, one_hot, power, roi_align, roi_align_3d, tile, top_k)
+    for family in (margin, margin_loss, one_hot, paste, power, roi_align, roi_align_3d, tile, top_k)
     for primitive in family.PRIMITIVES
 }

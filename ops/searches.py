@@ -76,6 +76,12 @@ def _pooling() -> Iterator[Search]:
     tiles = [shape | block for shape in shapes for block in _grid(entries=(16, 32))]
     yield Search("roi3d_tiles/nchw32", "roi_align_3d", "backward", tiles)
 
+    names = "rows steps columns warps"
+    tiles = _tiles(names, (4, 4, 128, 4), (4, 16, 128, 4), (8, 8, 128, 4), (4, 8, 256, 8))
+    yield Search("paste/float", "^paste_masks [^ ]* float32", "forward", tiles)
+    tiles = _tiles(names, (16, 4, 128, 4), (16, 8, 128, 4), (16, 16, 128, 4), (8, 8, 256, 4), (16, 8, 256, 8))
+    yield Search("paste/bool", "^paste_masks .* threshold", "forward", tiles)
+
 
 def _heads() -> Iterator[Search]:
     names = "rows classes depth warps stages"

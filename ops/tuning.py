@@ -21,6 +21,7 @@ VARIANTS = {
     **dict.fromkeys(("one_hot", "one_hot_backward", "margin"), _ITEM_SIZES),
     **dict.fromkeys(("roi_boxes", "roi_gather", "roi_scatter", "roi_tiles"), _LAYOUTS),
     **dict.fromkeys(("roi3d_gather", "roi3d_rows", "roi3d_tiles"), _LAYOUTS),
+    "paste": ("float", "bool"),
     "roi_rows": (*_LAYOUTS, "looping"),
     **dict.fromkeys(("loss", "loss_statistics", "loss_logits", "loss_embeddings", "top_k"), _OPERANDS),
     "loss_centres": (*_OPERANDS, "copied"),

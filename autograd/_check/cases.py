@@ -73,6 +73,7 @@ BOXES = np.array(
 ROTATED = np.array([[0, 12.3, 9.1, 15.2, 8.7, 0.6], [1, 4.4, 15.8, 11.3, 13.1, -2.1]], "float32")
 VOLUME = _uniform(2, 16, 3, 5, 9)
 CUBOIDS = np.array([[0, 2.3, 1.7, 0.4, 15.1, 8.2, 4.9], [1, -2.9, 4.1, 2.6, 6.4, 11.3, 7.7]], "float32")
+BLOBS = [(_uniform(2, 2, 4) > -0.4) * 1.0, np.array([[-3, 2, 29, 18], [120, -1, 136, 7]], "float32")]  # give n / 256
 POOL = {"output_size": (3, 4), "spatial_scale": 0.5}
 BY_ROWS = POOL | {"output_size": (2, 2, 5), "sampling_ratio": 2}
 PYRAMID = {"output_size": (3, 4), "scales": (0.5, 0.25), "canonical_scale": 12, "canonical_level": 2}
@@ -101,5 +102,7 @@ CASES = [
     Case("multiscale_roi_align_rotated", "", ROI, [[MAP, COARSE_MAP], ROTATED], PYRAMID, "NCHW"),
     Case("roi_align_3d", "", "roi_align_3d", [VOLUME, CUBOIDS], POOL | {"output_size": (2, 3, 4)}, "NCDHW"),
     Case("roi_align_3d", "2 x 2 x 2 samples", "roi_align_3d", [VOLUME, CUBOIDS], BY_ROWS, "NCDHW"),
+    Case("paste_masks", "", "paste_masks", [_uniform(4, 5, 6), BOXES[:, 1:]], {"image_size": (20, 32)}),
+    Case("paste_masks", "threshold", "paste_masks", BLOBS, {"image_size": (19, 150), "threshold": 0.501}),
 ]
 # fmt: on

@@ -47,6 +47,8 @@ def compile_ahead(name: str, tiny: bool, machine: Machine, entries: Entries) -> 
 
 def _worst_error(result: Tensor, expected: Tensor) -> float:
     """The largest difference, as a share of its row's largest entry. A norm would hide a few wrong entries."""
+    if expected.dtype == torch.bool:  # the share of wrong entries
+        return (result != expected).count_nonzero().item() / expected.numel()
     rows = len(expected) if expected.ndim > 1 else 1
     sizes, gaps = (x.abs().reshape(rows, -1).amax(1).float() for x in (expected, result - expected))
     return (gaps / sizes.clamp(min=max(sizes.max().item() / 50, 1e-30))).max().item()
@@ -70,9 +72,9 @@ class _Judge:
         """Every tuned kernel is deterministic, so a bit that moves is a race. An entry that is not written is NaN."""
         allocate = _executor._allocate
 
-        def poisoned(*arguments: Any) -> Tensor:
-            x = allocate(*arguments)
-            return x.fill_(math.nan) if x.is_floating_point() else x.zero_()
+        def poisoned(*arguments: Any, **keywords: Any) -> Tensor:
+            x = allocate(*arguments, **keywords)
+            return x.fill_(math.nan if x.is_floating_point() else x.dtype == torch.bool)
 
         with patch.object(_executor, "_allocate", poisoned):
             results = self.trial.both(function)

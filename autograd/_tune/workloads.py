@@ -20,6 +20,7 @@ SHORT = {torch.float32: "float32", torch.bfloat16: "bf16", torch.float16: "fp16"
 MARGIN, SCALE = 0.5, 64.0
 POWER_SCALE, POWER_SHIFT = 0.75, 0.25
 P2, IMAGE, PYRAMID = (2, 256, 200, 336), (800, 1344), (1 / 4, 1 / 8, 1 / 16, 1 / 32)
+FRAME = 1080, 1920
 TINY_HEAD = 2, 40, 32  # rows, classes and depth
 
 
@@ -282,6 +283,23 @@ def top_k(tiny: bool, rows: int, classes: int, dtype: torch.dtype, k: int = 10) 
     )
 
 
+def detections(count: int, image: tuple[int, int]) -> Tensor:
+    """[count, 4] all over an image. Their sides are from 3% to 60% of its height, evenly in the logarithm."""
+    return clustered_boxes(count, image, (0.03 * image[0], 0.6 * image[0]), count)[:, 1:].contiguous()
+
+
+def pasting(tiny: bool, threshold: float | None) -> Workload:
+    count, cells, image = (2, 4, (24, 32)) if tiny else (100, 28, FRAME)
+    return Workload(
+        "paste_masks",
+        f"100x1080x1920{'' if threshold is None else ' threshold'}",
+        torch.float32,
+        lambda device: [torch.rand(count, cells, cells, device=device), detections(count, image).to(device)],
+        lambda api, *x: api.paste_masks(*x, image, threshold=threshold),
+        modes=(lambda api, masks, boxes: api.paste_masks(masks.half(), boxes, (21, 33), threshold=threshold),),
+    )
+
+
 @functools.cache
 def by_name(tiny: bool) -> dict[str, Workload]:
     f32, bf16 = torch.float32, torch.bfloat16
@@ -292,6 +310,7 @@ def by_name(tiny: bool) -> dict[str, Workload]:
         *(pyramid(tiny, 256, IMAGE, 1024, 7, *kind) for kind in ((f32, False), (bf16, True))),
         adaptive_map(tiny),
         volume(tiny),
+        *(pasting(tiny, threshold) for threshold in (None, 0.5)),
         *(loss(tiny, rows, 360_232, bf16, autocast=autocast) for autocast in (False, True) for rows in (128, 1024)),
         loss(tiny, 1024, 85_742, f32),
         top_k(tiny, 1024, 360_232, bf16),

@@ -14,6 +14,7 @@ from tricaffe.ops.margin_loss import spec as loss_spec
 from tricaffe.ops.margin_loss import whole
 from tricaffe.ops.margin_loss.spec import LossReduction
 from tricaffe.ops.one_hot import spec as one_hot_spec
+from tricaffe.ops.paste import spec as paste_spec
 from tricaffe.ops.power import spec as power_spec
 from tricaffe.ops.roi_align import spec as roi_spec
 from tricaffe.ops.roi_align_3d import spec as volume_spec
@@ -327,7 +328,8 @@ def roi_align(
     Here a bad box gives NaN, on a CPU too.
 
     Args:
-        input: The feature map, of shape `[N, H, W, C]` by default. It may be uint8 or bool, which gives float32.
+        input: The feature map, of shape `[N, H, W, C]` by default. It may be uint8, bool, int16 or uint16, which gives
+            float32.
         boxes: An array of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels.
             Without the index, they may be a list with one `[L, 4]` array per image, or a batch of shape `[N, L, 4]`.
         output_size: The number of bins, as one integer or `(height, width)`.
@@ -380,7 +382,7 @@ def multiscale_roi_align(
 
     Args:
         features: From 1 to 16 maps, of shape `[N, H, W, C]` by default. The finest comes first, unless `levels` is
-            given. They may be uint8 or bool, which gives float32.
+            given. They may be uint8, bool, int16 or uint16, which gives float32.
         boxes: An array of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels.
             Without the index, they may be a list with one `[L, 4]` array per image, or a batch of shape `[N, L, 4]`.
         output_size: The number of bins, as one integer or `(height, width)`.
@@ -432,7 +434,8 @@ def roi_align_rotated(
     Here a bad box gives NaN, on a CPU too.
 
     Args:
-        input: The feature map, of shape `[N, H, W, C]` by default. It may be uint8 or bool, which gives float32.
+        input: The feature map, of shape `[N, H, W, C]` by default. It may be uint8, bool, int16 or uint16, which gives
+            float32.
         boxes: An array of shape `[K, 6]` whose columns are the image's index, the centre's x and y, the width and the
             height in image pixels, and the angle in radians. Without the index, they may be a list with one `[L, 5]`
             array per image, or a batch of shape `[N, L, 5]`.
@@ -479,7 +482,7 @@ def multiscale_roi_align_rotated(
 
     Args:
         features: From 1 to 16 maps, of shape `[N, H, W, C]` by default. The finest comes first, unless `levels` is
-            given. They may be uint8 or bool, which gives float32.
+            given. They may be uint8, bool, int16 or uint16, which gives float32.
         boxes: An array of shape `[K, 6]` whose columns are the image's index, the centre's x and y, the width and the
             height in image pixels, and the angle in radians. Without the index, they may be a list with one `[L, 5]`
             array per image, or a batch of shape `[N, L, 5]`.
@@ -526,7 +529,8 @@ def roi_align_3d(
     Here a bad box gives NaN, on a CPU too.
 
     Args:
-        input: The volume, of shape `[N, D, H, W, C]` by default. It may be uint8 or bool, which gives float32.
+        input: The volume, of shape `[N, D, H, W, C]` by default. It may be uint8, bool, int16 or uint16, which gives
+            float32.
         boxes: An array of shape `[K, 7]` whose columns are the image's index, x1, y1, z1, x2, y2 and z2, in image
             voxels. x runs along W, and z along D. Without the index, they may be a list with one `[L, 6]` array per
             image, or a batch of shape `[N, L, 6]`.
@@ -549,3 +553,27 @@ def roi_align_3d(
     ndhwc = checks.choice("layout", layout, ("NDHWC", "NCDHW")) == "NDHWC"
     options = volume_spec.checked_options(XP, output_size, spatial_scale, sampling_ratio, aligned)
     return volume_spec.pool(XP, input, boxes, options._replace(ndhwc=ndhwc))
+
+
+def paste_masks(
+    masks: ArrayLike, boxes: ArrayLike, image_size: Sequence[int], *, threshold: float | None = None
+) -> jax.Array:
+    """Stretch each mask over its box, on an image of its own. This is RoIAlign's way back.
+
+    PyTorch's [`paste_masks`][tricaffe.torch.paste_masks] describes it in full.
+
+    Args:
+        masks: Floats of shape `[K, h, w]`.
+        boxes: Of shape `[K, 4]`: x1, y1, x2 and y2, in the image's pixels.
+        image_size: `(H, W)`.
+        threshold: If given, the result is `value >= threshold`, and no float image is made.
+
+    Returns:
+        The images, of shape `[K, H, W]`. They have the masks' type, or are bool with a `threshold`. They have no
+        gradient.
+
+    Examples:
+        >>> tj.paste_masks(jnp.ones((1, 2, 2)), jnp.array([[1, 0, 3, 1]]), (1, 4), threshold=0.5).tolist()
+        [[[False, True, True, False]]]
+    """
+    return paste_spec.paste(XP, masks, boxes, image_size, threshold)

@@ -18,6 +18,7 @@ from tricaffe.ops.margin_loss import spec as loss_spec
 from tricaffe.ops.margin_loss import whole
 from tricaffe.ops.margin_loss.spec import LossReduction
 from tricaffe.ops.one_hot import spec as one_hot_spec
+from tricaffe.ops.paste import spec as paste_spec
 from tricaffe.ops.power import spec as power_spec
 from tricaffe.ops.roi_align import spec as roi_spec
 from tricaffe.ops.roi_align_3d import spec as volume_spec
@@ -421,7 +422,7 @@ def roi_align(
     height. The keyword-only options go beyond torchvision's.
 
     Args:
-        input: The feature map, of shape `[N, C, H, W]`. It may be uint8 or bool, which gives float32.
+        input: The feature map, of shape `[N, C, H, W]`. It may be uint8, bool, int16 or uint16, which gives float32.
         boxes: A tensor of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels.
             Without the index, they may be a list with one `[L, 4]` tensor per image, or a batch of shape `[N, L, 4]`.
         output_size: The number of bins, as one integer or `(height, width)`.
@@ -485,7 +486,7 @@ def multiscale_roi_align(
 
     Args:
         features: From 1 to 16 maps of shape `[N, C, H, W]`, which may differ in H and W only. The finest comes first,
-            unless `levels` is given. They may be uint8 or bool, which gives float32.
+            unless `levels` is given. They may be uint8, bool, int16 or uint16, which gives float32.
         boxes: A tensor of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels.
             Without the index, they may be a list with one `[L, 4]` tensor per image, or a batch of shape `[N, L, 4]`.
         output_size: The number of bins, as one integer or `(height, width)`.
@@ -537,7 +538,7 @@ def roi_align_rotated(
     bin is the mean of its bilinear samples. The boxes get no gradient.
 
     Args:
-        input: The feature map, of shape `[N, C, H, W]`. It may be uint8 or bool, which gives float32.
+        input: The feature map, of shape `[N, C, H, W]`. It may be uint8, bool, int16 or uint16, which gives float32.
         boxes: A tensor of shape `[K, 6]` whose columns are the image's index, the centre's x and y, the width and the
             height in image pixels, and the angle in radians. Without the index, they may be a list with one `[L, 5]`
             tensor per image, or a batch of shape `[N, L, 5]`.
@@ -584,7 +585,7 @@ def multiscale_roi_align_rotated(
 
     Args:
         features: From 1 to 16 maps of shape `[N, C, H, W]`, which may differ in H and W only. The finest comes first,
-            unless `levels` is given. They may be uint8 or bool, which gives float32.
+            unless `levels` is given. They may be uint8, bool, int16 or uint16, which gives float32.
         boxes: A tensor of shape `[K, 6]` whose columns are the image's index, the centre's x and y, the width and the
             height in image pixels, and the angle in radians. Without the index, they may be a list with one `[L, 5]`
             tensor per image, or a batch of shape `[N, L, 5]`.
@@ -638,7 +639,7 @@ def roi_align_3d(
     none.
 
     Args:
-        input: The volume, of shape `[N, C, D, H, W]`. It may be uint8 or bool, which gives float32.
+        input: The volume, of shape `[N, C, D, H, W]`. It may be uint8, bool, int16 or uint16, which gives float32.
         boxes: A tensor of shape `[K, 7]` whose columns are the image's index, x1, y1, z1, x2, y2 and z2, in image
             voxels. x runs along W, and z along D. Without the index, they may be a list with one `[L, 6]` tensor per
             image, or a batch of shape `[N, L, 6]`.
@@ -659,3 +660,30 @@ def roi_align_3d(
     """
     options = volume_spec.checked_options(XP, output_size, spatial_scale, sampling_ratio, aligned)
     return volume_spec.pool(XP, input, boxes, options._replace(channels_last=is_channels_last_3d(memory_format)))
+
+
+def paste_masks(masks: Tensor, boxes: Tensor, image_size: Sequence[int], *, threshold: float | None = None) -> Tensor:
+    """Stretch each mask over its box, on an image of its own. This is RoIAlign's way back.
+
+    Column `j` reads its mask at `(j + 0.5 − x1) · w / (x2 − x1) − 0.5`, and rows alike. The interpolation is bilinear,
+    with zeros beyond the mask, as in `grid_sample`. An empty or inverted box pastes nothing. There is no gradient.
+
+    Args:
+        masks: Floats of shape `[K, h, w]`.
+        boxes: Of shape `[K, 4]`: x1, y1, x2 and y2, in the image's pixels.
+        image_size: `(H, W)`.
+        threshold: If given, the result is `value >= threshold`, and no float image is made.
+
+    Returns:
+        The images, of shape `[K, H, W]`. They have the masks' type, or are bool with a `threshold`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape, device or option is wrong. With value checks on, also if a box is not finite; without
+            them, its image is NaN, or all false.
+
+    Examples:
+        >>> tc.paste_masks(torch.ones(1, 2, 2), torch.tensor([[1, 0, 3, 1]]), (1, 4), threshold=0.5)
+        tensor([[[False,  True,  True, False]]])
+    """
+    return paste_spec.paste(XP, masks, boxes, image_size, threshold)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from tricaffe.ops.arrays import Arrays
-from tricaffe.ops.boxes.options import BYTES, Options, pooled_type
+from tricaffe.ops.boxes.options import Options, pooled_type
 from tricaffe.ops.primitive import AnyOptions, Primitive, accumulator
 from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.ops.roi_align.array_geometry import choose_levels
 
 from ._arrays import Traced
-from ._framework import XP, Inputs
+from ._framework import Inputs
 from ._schema import Schema
 
 FORMULA_OPSET = 13  # before it, the tracing exporter lacks some operators, and compares wrongly with NaN
@@ -38,7 +38,7 @@ def run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[T
     if primitive.name == "margin_cross_entropy":  # the exporters lack logaddexp, or write it in a form that overflows
         raise ValueError("margin_cross_entropy has no ONNX form; export the embeddings, or a loss module's logits")
     xp = Traced(differentiated=False)
-    if _is_roi_align(options, inputs):
+    if _is_roi_align(options):
         return [_roi_align(xp, options, *inputs)]
     first, *others = primitive.formula(xp, options, *inputs)
     return [_CheckedOpset.apply(first, primitive.name) if torch.jit.is_tracing() else first, *others]
@@ -62,11 +62,9 @@ class _CheckedOpset(torch.autograd.Function):
         return graph.op("Identity", x)
 
 
-def _is_roi_align(options: AnyOptions, inputs: Inputs) -> bool:
+def _is_roi_align(options: AnyOptions) -> bool:
     if not isinstance(options, Options) or any(options.derivative):
         return False
-    if options.sampling_ratio and inputs[-1] is not None and XP.dtype(inputs[-1]) in BYTES:
-        return False  # the node takes floats alone, while the formula gathers the bytes
     return (options.geometry, options.interpolation, options.reduction) == ("box", "bilinear", "mean")
 
 

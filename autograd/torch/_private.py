@@ -97,7 +97,12 @@ class Names(NamedTuple):
     any: str = "_is_any_true"  # which anomaly detection calls
 
 
-NAMES = Names()
+class TorchvisionNames(NamedTuple):
+    backward: str = "_roi_align_backward"  # an operator
+    formula: str = "_roi_align"  # a function beside `roi_align`
+
+
+NAMES, TORCHVISION = Names(), TorchvisionNames()
 _make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 _guard_storage = _find("torch._C:_set_storage_data_ptr_access_error_msg")
 

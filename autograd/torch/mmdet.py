@@ -5,20 +5,28 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
-from . import nn
+from .nn import replace_functions
+from .nn._swaps.poolers import replace_any
 
 __all__ = ["TricaffeHook"]
 
 
 @HOOKS.register_module()
 class TricaffeHook(Hook):
-    """Calls `replace_poolers` on the runner's model as a run begins, and `replace_mask_targets` for that run."""
+    """Swaps any poolers of the runner's model as a run begins, and calls `replace_functions` for that run.
+
+    Args:
+        **options: Those of `replace_poolers`.
+    """
 
     priority = "HIGHEST"  # before another hook copies the model
 
+    def __init__(self, **options: Any) -> None:
+        self.options = options
+
     def before_run(self, runner: Any) -> None:
-        nn.replace_poolers(runner.model)
-        self._masks = nn.replace_mask_targets()
+        replace_any(runner.model, self.options)
+        self._functions = replace_functions()
 
     def after_run(self, runner: Any) -> None:
-        self._masks.remove()
+        self._functions.remove()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .. import checks
 from ..arrays import Arrays, finite
 from ..primitive import Tensor
-from .options import BYTES
+from .options import WHOLE_NUMBERS
 
 MOST_SAMPLES = 256  # of each bin at a time
 
@@ -44,11 +44,11 @@ class Split(NamedTuple):
     """A matrix product would carry one NaN to every box, so the finite values and the others' places go apart."""
 
     finite: Tensor
-    spoiled: Tensor  # 1 or 0; None for bytes
+    spoiled: Tensor  # 1 or 0; None for whole numbers
 
 
 def split(xp: Arrays, x: Tensor, real: str) -> Split:
-    if xp.dtype(x) in BYTES:
+    if xp.dtype(x) in WHOLE_NUMBERS:
         return Split(xp.cast(x, real), None)
     fine = finite(x)
     return Split(xp.cast(xp.np.where(fine, x, 0), real), xp.cast(~fine, real))

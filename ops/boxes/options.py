@@ -9,7 +9,7 @@ from ..primitive import Extent, Holds
 MOST_BINS = 4096  # per axis
 MOST_RATIO = 256
 MOST_SIDE = 2**22  # float32 still places a sample within half a pixel
-BYTES = ("uint8", "bool")  # images and masks, which are read as they are
+WHOLE_NUMBERS = ("uint8", "bool", "int16", "uint16")  # images, masks and scans, which are read as they are
 Size = int | Sequence[int]
 NO_DERIVATIVE = (0, 0, 0, 0)
 Geometry = Literal["box", "caffe", "rotated"]
@@ -55,4 +55,4 @@ def check_numbers(options: Options) -> None:
 
 
 def pooled_type(dtype: str) -> str:
-    return "float32" if dtype in BYTES else dtype
+    return "float32" if dtype in WHOLE_NUMBERS else dtype

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..arrays import Arrays, State
 from ..boxes.array_axis import first_sample, position, spread, taps
 from ..boxes.array_sums import MOST_SAMPLES, add_to_sum, check_table, merged_repeats, split
-from ..boxes.options import BYTES, Options, pooled_type
+from ..boxes.options import WHOLE_NUMBERS, Options, pooled_type
 from ..primitive import Tensor, accumulator
 from . import separable
 from .array_geometry import Boxes, read_boxes
@@ -141,12 +141,12 @@ def roi_align(
             "whose shapes cannot depend on the boxes; got adaptive sampling"
         )
     np, dtype, shapes = xp.np, pooled_type(xp.dtype(arrays[0])), [nchw(options, x.shape) for x in arrays]
-    real, channels, of_bytes = accumulator(dtype), shapes[0][1], xp.dtype(arrays[0]) in BYTES
+    real, channels, is_whole = accumulator(dtype), shapes[0][1], xp.dtype(arrays[0]) in WHOLE_NUMBERS
     # Gradients are added up before they are rounded.
-    maps = [_to_nhwc(xp, options, xp.cast(x, real) if xp.differentiated and not of_bytes else x) for x in arrays]
+    maps = [_to_nhwc(xp, options, xp.cast(x, real) if xp.differentiated and not is_whole else x) for x in arrays]
     if shapes[0][0] == 0:  # every box is bad, but points at some pixel
         maps = [np.concatenate([x, xp.zeros((1, *x.shape[1:]), xp.dtype(x), x)]) for x in maps]
-    if separable.serves(options) and (xp.traced or not of_bytes):  # its products need the whole map as floats
+    if separable.serves(options) and (xp.traced or not is_whole):  # its products need the whole map as floats
         length, parts = separable.boxes_at_once(xp, options, shapes), [split(xp, x, real) for x in maps]
         pooled = functools.partial(separable.pooled, xp, options, parts)
     else:

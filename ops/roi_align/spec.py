@@ -8,8 +8,8 @@ import numpy as np
 from .. import checks
 from ..boxes import batches
 from ..boxes.options import (
-    BYTES,
     MOST_SIDE,
+    WHOLE_NUMBERS,
     Interpolation,
     Options,
     Reduction,
@@ -156,7 +156,7 @@ def _check_maps(options: Options, maps: Sequence[Array], by_area: bool) -> None:
             f"scales must fall, with the finest map first, unless levels is given, got {list(options.scales)}"
         )
     for x in maps:
-        checks.dtype(name, x, checks.FLOATS if options.geometry == "caffe" else checks.FLOATS + BYTES)
+        checks.dtype(name, x, checks.FLOATS if options.geometry == "caffe" else checks.FLOATS + WHOLE_NUMBERS)
         if x.dtype != maps[0].dtype:
             raise TypeError(f"{name} must have the type of the first, {maps[0].dtype}, got {x.dtype}")
         checks.shape(name, x, *("NHWC" if options.nhwc else "NCHW"))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from ..arrays import Arrays, State
 from ..boxes.array_axis import first_sample, position, spread, taps, weights_along
 from ..boxes.array_sums import MOST_SAMPLES, add_to_sum, check_table, merged_repeats, split
-from ..boxes.options import BYTES, pooled_type
+from ..boxes.options import WHOLE_NUMBERS, pooled_type
 from ..primitive import Tensor, accumulator
 from .geometry import Boxes, read_boxes
 from .spec import BackwardOptions, Options, along, ncdhw
@@ -100,7 +100,7 @@ def _multiplied(xp: Arrays, options: Options, volume: Tensor, boxes: Boxes) -> T
 
 def roi_align_3d(xp: Arrays, options: Options, boxes: Tensor, volume: Tensor) -> Sequence[Tensor]:
     np, shape, dtype = xp.np, ncdhw(options, volume.shape), pooled_type(xp.dtype(volume))
-    if xp.differentiated and xp.dtype(volume) not in BYTES:  # gradients are added up before they are rounded
+    if xp.differentiated and xp.dtype(volume) not in WHOLE_NUMBERS:  # gradients are added up before they are rounded
         volume = xp.cast(volume, accumulator(dtype))
     volume = volume if options.ndhwc else np.moveaxis(volume, 1, 4)
     if shape[0] == 0:  # every box is bad, but points at some voxel

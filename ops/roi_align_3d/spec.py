@@ -91,7 +91,7 @@ def pool(xp: Framework, volume: Tensor, boxes: Tensor, options: Options) -> Tens
 
 def outputs(options: Options, boxes: Array, volume: Array) -> list[Output]:
     _check_ranges(boxes.holds, options)
-    checks.dtype("input", volume, checks.FLOATS + planar.BYTES)
+    checks.dtype("input", volume, checks.FLOATS + planar.WHOLE_NUMBERS)
     checks.shape("input", volume, *("NDHWC" if options.ndhwc else "NCDHW"))
     _, channels, *sides = ncdhw(options, volume.shape)
     for name, side in zip(("depth", "height", "width"), sides, strict=True):

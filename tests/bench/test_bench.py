@@ -23,6 +23,7 @@ from bench import (
     partial_fc,
     publish,
     runner,
+    serving,
     store,
     suite_run,
     trial,
@@ -133,7 +134,7 @@ def test_a_steps_memory_counts_weight_gradient_and_momentum():
 
 def test_a_detectors_step_is_timed_before_and_after_each_swap_if_it_is_right(monkeypatch):
     rows = list(detector.rows(detector.QUICK, "cpu"))
-    assert [x["swaps"] for x in rows[:5]] == ["none", "poolers", "poolers and mask targets", "none", "mask targets"]
+    assert [x["swaps"] for x in rows[:5]] == ["none", "poolers", "poolers and functions", "none", "functions"]
     assert all(x["ms"] > 0 for x in rows)
     monkeypatch.setattr("tricaffe.torch.nn._swaps.masks.roi_align", lambda *x, **y: 1 - tc.roi_align(*x, **y))
     with pytest.raises(RuntimeError, match="another result with our"):
@@ -330,7 +331,7 @@ def test_the_overhead_table_covers_every_op(monkeypatch):
     rows = list(overhead.rows())
     assert [row["op"] for row in rows[1:]] == [case.op for case in cases.suite("quick")]
     untimed = [(row["op"], name) for row in rows for name in overhead.COLUMNS if not row[name]]
-    assert untimed == [("cosine_top_k", "with backward")]
+    assert untimed == [("paste_masks", "with backward"), ("cosine_top_k", "with backward")]
 
 
 def test_rows_are_saved_as_they_come_and_never_mixed_across_environments(tmp_path):
@@ -428,3 +429,11 @@ def test_fine_tuning_moves_bfloat16_centres_only_with_our_optimiser():
     }
     assert gains["torch.optim", "bfloat16"] < 0.5 * gains["torch.optim", "float32"]
     assert gains["tc.optim", "bfloat16"] == pytest.approx(gains["tc.optim", "float32"], rel=0.2)
+
+
+def test_serving_is_timed_before_and_after_the_swaps_if_it_is_right(monkeypatch):
+    rows = list(serving.rows(serving.QUICK, "cpu"))
+    assert [x["swaps"] for x in rows[:4]] == ["none", "poolers and functions", "none", "functions"]
+    monkeypatch.setattr("tricaffe.torch.nn._swaps.pasting.paste_masks", lambda *x: tc.paste_masks(*x).flip(1))
+    with pytest.raises(RuntimeError, match="another result with our"):
+        list(serving.rows(serving.QUICK, "cpu"))

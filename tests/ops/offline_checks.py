@@ -28,7 +28,7 @@ LOSS_PRODUCTS = ("loss_statistics", "loss_logits_backward", "loss_centres_backwa
 PRODUCTS = ("roi_tiles", "roi3d_tiles", "top_k_search", *LOSS_PRODUCTS)
 
 STREAMING_CASES = r"(power 2|tile x3|one_hot 16|angular_margin) 256MB bf16"
-MAIN_CASES = rf"{STREAMING_CASES}|roi_align FPN 1024x7x7|roi_align_3d| 1024x360232 bf16"
+MAIN_CASES = rf"{STREAMING_CASES}|roi_align FPN 1024x7x7|roi_align_3d| 1024x360232 bf16|^paste"
 LOSS_VARIANTS = r" 128x360232 (float32-weight )?bf16| 1024x360232 (float32-weight|fp16)|x85742x3| 1024x85742 float32"
 
 
@@ -90,7 +90,7 @@ def every_kernel(arch):
     last = {_name(x): x for x in others + launches}
     sources = "".join(path.read_text() for path in Path(offline.__file__).parent.glob("*/*kernels.py"))
     assert set(last) == set(re.findall(r"^def (\w+)_kernel\(", sources, re.MULTILINE))
-    _fitting([*last.values(), *(x for x in launches if _name(x) in PRODUCTS)], arch, arch not in SPILL_FREE)
+    _fitting([*last.values(), *(x for x in launches if _name(x) in (*PRODUCTS, "paste"))], arch, arch not in SPILL_FREE)
 
 
 def loss_variants(arch):
@@ -144,28 +144,53 @@ def box_variants(arch):
 
 
 def masks(arch):
-    """Maps of bytes build, in each forward kernel."""
+    """Maps of whole numbers build, in each forward kernel."""
 
     def pool():
-        for dtype in (torch.uint8, torch.bool):
+        for dtype in (torch.uint8, torch.bool, torch.int16, torch.uint16):
             x, boxes = torch.ones(2, 1, 9, 9, dtype=dtype, device="meta"), torch.ones(2, 3, 6, device="meta")
             tc.roi_align(x, boxes[..., :4], 28, sampling_ratio=2)
             tc.roi_align(x, boxes[..., :4], 28), tc.roi_align_rotated(x, boxes[..., :5], 7)
             tc.roi_align_3d(x[:, None], boxes, 7)
 
-    assert len(_fitting(planned(pool, Machine(arch)), arch)) == 8
+    assert len(_fitting(planned(pool, Machine(arch)), arch)) == 16
+
+
+def pasting(arch):
+    """Every type, with a width that is no multiple of 16 and with more than 2³¹ pixels."""
+
+    def paste():
+        for dtype, threshold, size in (
+            (torch.float16, None, (800, 1333)),
+            (torch.bfloat16, 0.5, (800, 1333)),
+            (torch.float64, None, (8, 8)),
+            (torch.float32, 0.5, (2**13, 2**13)),
+        ):
+            masks, boxes = torch.ones(100, 28, 28, dtype=dtype, device="meta"), torch.ones(100, 4, device="meta")
+            tc.paste_masks(masks, boxes.long() if dtype == torch.float16 else boxes, size, threshold=threshold)
+
+    assert len(_fitting(planned(paste, Machine(arch)), arch)) == 4
+
+
+def jax_pasting():
+    import jax
+
+    shapes = jax.ShapeDtypeStruct((3, 28, 28), "float32"), jax.ShapeDtypeStruct((3, 4), "float32")
+    traced = jax.jit(lambda *x: NchwJax().paste_masks(*x, (64, 64), threshold=0.5)).trace(*shapes)
+    (call,) = (x for x in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "@triton_kernel" in x)
+    assert re.search(rb"st\.global\S*\.v4\.b32", _kernel_code(call))
 
 
 def jax_masks():
     import jax
 
-    for dtype in ("uint8", "bool"):
+    for dtype in ("uint8", "bool", "int16", "uint16"):
         shapes = jax.ShapeDtypeStruct((2, 1, 9, 9), dtype), jax.ShapeDtypeStruct((2, 3, 4), "float32")
         traced = jax.jit(lambda *x: NchwJax().roi_align(*x, 28)).trace(*shapes)
         (call,) = (
             x for x in traced.lower(lowering_platforms=("cuda",)).as_text().splitlines() if "@triton_kernel" in x
         )
-        assert re.search(rb"ld\.global\S*\.[bu]8", _kernel_code(call)), dtype
+        assert re.search(rb"ld\.global\S*\.[bus]%d" % (8 * shapes[0].dtype.itemsize), _kernel_code(call)), dtype
 
 
 def _report(launches, name, arch, **changes):
@@ -222,7 +247,7 @@ def machine_code():
         launches += _real(rf"{STREAMING_CASES}|^roi_align P2 1024x7x7 NHWC bf16", "sm_90")
     _fitting(_real("rotated FPN", "sm_90"), "sm_90")
     wide_loads = {*STREAMING, "roi_gather"} - {"one_hot"}  # OneHot's narrow side is a seventeenth of its traffic
-    wide_stores = {*STREAMING, *PRODUCTS} - {
+    wide_stores = {*STREAMING, *PRODUCTS, "paste"} - {
         "one_hot_backward",
         "roi_tiles",
         "roi3d_tiles",

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tricaffe.torch as tc
-from tests.support.cases import BOXES, BY_NAME, CASES, HEAD_CASES, LABELS, Case, uniform
+from tests.support.cases import BOXES, BY_NAME, CASES, LABELS, OTHER_CASES, Case, uniform
 from tests.support.frontends import TOLERANCE, Torch, assert_close, differentiate, expected
 from tests.support.switches import AS_ON_A_GPU, HAS_GPU, gpu_blocks
 from tricaffe.ops import interpreter, launch
@@ -44,7 +44,7 @@ def test_a_fixed_call(request, front, case, dtype, guarded):
     assert (len(guarded) >= 2) == ("kernels" in request.node.name)
 
 
-@pytest.mark.parametrize("case", HEAD_CASES, ids=str)
+@pytest.mark.parametrize("case", OTHER_CASES, ids=str)
 @pytest.mark.also("jax-kernels")
 @gpu_types
 @pytest.mark.where("oldest", front=["torch-kernels"])
@@ -55,12 +55,12 @@ def test_a_fixed_call(request, front, case, dtype, guarded):
     "early", front=["jax-kernels"], dtype=["torch.bfloat16"], case=["multiscale", "stats", "power_fraction"]
 )
 @pytest.mark.where("sanitized", front=["torch-kernels"], dtype=["torch.bfloat16", "torch.float32"])
-def test_a_fixed_call_of_a_heads_option(request, front, case, dtype, guarded):
+def test_another_fixed_call(request, front, case, dtype, guarded):
     inputs = case.inputs(dtype)
     results = front.run(case.call, inputs, case.leaves)
     for actual, wanted in zip(results, expected(case.call, inputs, case.leaves), strict=True):
         assert_close(actual, wanted, 4 * TOLERANCE[dtype] if case.leaves and dtype.itemsize == 2 else None)
-    assert (len(guarded) >= 2) == ("kernels" in request.node.name)
+    assert bool(guarded) == ("kernels" in request.node.name)
 
 
 @every_case

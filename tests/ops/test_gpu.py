@@ -9,12 +9,12 @@ from bench import cases as bench_cases
 from bench import formulas, gpu
 from bench.gpu import DEVICE, REHEARSAL, cuda, sized
 from bench.runner import deterministic
-from tests.support.cases import BY_NAME, CASES, HEAD_CASES
+from tests.support.cases import BY_NAME, CASES, OTHER_CASES
 from tests.support.frontends import assert_close, differentiate, expected
 from tests.support.switches import roi_forward
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels"), pytest.mark.gpu_check]
-every_case = pytest.mark.parametrize("case", CASES + HEAD_CASES, ids=str)
+every_case = pytest.mark.parametrize("case", CASES + OTHER_CASES, ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -108,6 +108,7 @@ def test_new_sizes_and_margins_compile_no_new_kernel(monkeypatch):
         embeddings = torch.randn(rows, 32, device=DEVICE)
         tc.margin_cross_entropy(embeddings, weight, labels, n / 10).backward()
         tc.angular_margin(embeddings, labels, n / 10)
+        tc.paste_masks(torch.rand(len(rois), n, 3, device=DEVICE), rois[:, 1:], (5 * n, 16 * n), threshold=n / 10)
 
     step(1)
     compiled = []
@@ -350,3 +351,13 @@ class TestPast2To31Elements:
         wanted = differentiate(None, lambda _, *x: formulas.margin_cross_entropy_by_rows(*x), wide, 2)
         for actual, exact in zip(ours, wanted, strict=True):
             assert (actual.float() - exact).norm() < 1e-2 * exact.norm()
+
+
+@pytest.mark.xdist_group("large")
+def test_pasting_more_than_2_to_the_31_pixels():
+    side = sized(2**15, 8)
+    boxes = torch.tensor([[0, 0, 2, 2]] * 2 + [[side - 2, side - 2, side, side]], device=DEVICE)
+    out = tc.paste_masks(torch.ones(3, 2, 2, device=DEVICE), boxes, (side, side), threshold=0.5)
+    assert out[:2, :2, :2].all() and out[2, -2:, -2:].all()
+    out[:2, :2, :2] = out[2, -2:, -2:] = False
+    assert not out.any()

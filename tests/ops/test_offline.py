@@ -68,7 +68,13 @@ def test_reports_read_amd_code(check, arch):
     check("amd_code_is_read", arch)
 
 
-def test_maps_of_bytes_compile(check):
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "gfx942", "gfx1100"])
+@pytest.mark.where("oldest", arch=["sm_90"])
+def test_pasting_fits(check, arch):
+    check("pasting", arch)
+
+
+def test_maps_of_whole_numbers_compile(check):
     check("masks", "sm_90")
 
 
@@ -81,7 +87,7 @@ def test_machine_code_at_real_sizes(check):
     check("machine_code")
 
 
-@pytest.mark.parametrize("name", ["jax_lowering", "jax_head", "jax_compiles", "jax_masks", "jax_order"])
+@pytest.mark.parametrize("name", ["jax_lowering", "jax_head", "jax_compiles", "jax_masks", "jax_pasting", "jax_order"])
 @pytest.mark.where("newest", name=["jax_lowering"])
 def test_jax_lowers_to_triton_calls(check, name):
     if not (find_spec("jax_cuda12_plugin") or find_spec("jax_cuda13_plugin")):

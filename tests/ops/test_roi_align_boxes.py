@@ -56,7 +56,7 @@ def test_a_pyramid(kernels, guarded, framework, kernel):
     assert list(dict.fromkeys(guarded)) == KERNELS[kernel]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint8, torch.bool], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.uint8, torch.bool, torch.int16], ids=str)
 def test_narrow_maps_and_a_last_block_of_channels_that_is_not_full(kernels, guarded, dtype):
     maps, boxes = [(100 * x.clamp(min=0)).to(dtype) for x in _maps(19)], _scattered(5).float()
     with roi_forward("ordered"):

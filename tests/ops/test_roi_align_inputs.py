@@ -1,4 +1,4 @@
-"""What every general RoI function takes beside float maps and rows of boxes: bytes, and batched boxes."""
+"""What every general RoI function takes beside float maps and rows of boxes: whole numbers, and batched boxes."""
 
 import contextlib
 import re
@@ -29,16 +29,17 @@ GENERAL = [
 every_case = pytest.mark.parametrize("case", GENERAL, ids=str)
 
 
-def of_bytes(case, dtype):
+def of_whole_numbers(case, dtype):
     inputs = case.inputs(torch.float32)
-    maps = [x > 0 if dtype == torch.bool else (x * 134 + 128).to(dtype) for x in inputs[: case.data]]
+    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    maps = [((x / 1.9 + 0.5) * (high - low) + low).round().to(dtype) for x in inputs[: case.data]]
     return maps, inputs[case.data]
 
 
 @every_case
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool], ids=str)
-def test_bytes_give_what_their_values_would(front, case, dtype):
-    maps, boxes = of_bytes(case, dtype)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.int16, torch.uint16], ids=str)
+def test_whole_numbers_give_what_their_values_would(front, case, dtype):
+    maps, boxes = of_whole_numbers(case, dtype)
     leaves = case.leaves - case.data  # the boxes, if they have a gradient
 
     def call(api, boxes, *maps):
@@ -48,6 +49,13 @@ def test_bytes_give_what_their_values_would(front, case, dtype):
     assert results[0].dtype == torch.float32
     for actual, wanted in zip(results, expected(call, [boxes, *(x.float() for x in maps)], leaves), strict=True):
         assert_close(actual, wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.uint16], ids=str)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["NCHW", "NHWC"])
+def test_a_scan_is_not_taken_for_16_bit_floats_when_the_loops_stage_it(dtype, layout):
+    x, rois = torch.randint(2**16, (2, 40, 10, 19)).to(dtype).contiguous(memory_format=layout), BOXES.repeat(20, 1)
+    assert torch.equal(tc.roi_align(x, rois, 7, 0.5, 2), tc.roi_align(x.float(), rois, 7, 0.5, 2))
 
 
 @pytest.mark.also("jax-kernels")
@@ -72,7 +80,7 @@ class _LargestFloats(TorchDispatchMode):
     ("op", "boxes"), [("roi_align", BOXES), ("roi_align_3d", CUBOIDS), ("roi_align_rotated", ROTATED)]
 )
 @pytest.mark.parametrize(("platform", "ratio"), [("tpu", 0), ("tpu", 2), ("portable", 2)])
-def test_no_formula_makes_a_float_copy_of_bytes(op, boxes, platform, ratio):
+def test_no_formula_makes_a_float_copy_of_whole_numbers(op, boxes, platform, ratio):
     x = torch.zeros(2, 1, *[97] * (2 + ("3d" in op)), dtype=torch.uint8)
     with jax_on("cpu", x64=False) as jax, tricaffe.portable() if platform == "portable" else contextlib.nullcontext():
         function = jax.jit(lambda *inputs: getattr(NchwJax(), op)(*inputs, 2, 1.0, ratio))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from . import margins, pooling, rounding, streaming
+from . import margins, pasting, pooling, rounding, streaming
 from .values import FLOATS, among
 
 
@@ -92,6 +92,7 @@ OPS = [
         accesses=margins.accesses,
     ),
     Op(margins.cosine_top_k, ("embeddings", "exclude"), differentiable=False),
+    Op(pasting.paste_masks, ("masks", "boxes"), pasting.in_floats, pasting.faults, differentiable=False),
     _pooling(pooling.caffe_roi_align, "input"),
     _pooling(pooling.roi_align, "input"),
     _pooling(pooling.multiscale_roi_align, "features"),

@@ -24,6 +24,7 @@ EFFORT = {
     "jax-formula": 0.05,
     "jax-portable": 0.05,
 }
+HAVE_LOOPS = [name for name in BY_NAME if "roi_align" in name or name == "paste_masks"]
 
 
 def test_every_function_has_a_row():
@@ -34,7 +35,8 @@ def matches_the_reference(call, path):
     wanted = expected(call)
     assume(is_telling(call, wanted))
     results = path.run(call)
-    assert results["out"].dtype == (wide(call.dtype) if "weight" in call.tensors else call.dtype)
+    dtype = wide(call.dtype) if "weight" in call.tensors else call.dtype
+    assert results["out"].dtype == (dtype if call.arguments.get("threshold") is None else torch.bool)
     assert [results[name].dtype for name in call.leaves] == [x.dtype for x in call.leaves.values()]
     assert_same(call, results, wanted)
 
@@ -57,7 +59,7 @@ def test_the_16_bit_tolerance_of_the_loss_refuses_zeros_and_a_tenth(for_all):
 @pytest.mark.parametrize(
     ("op", "where"),
     # On a CPU, the others run their formula anyway.
-    [(op, front) for op in OPS for front in EFFORT if "formula" not in front or "roi_align" in str(op)],
+    [(op, front) for op in OPS for front in EFFORT if "formula" not in front or str(op) in HAVE_LOOPS],
     ids=str,
 )
 @pytest.mark.where("sanitized", where=["torch-kernels"])

@@ -146,11 +146,19 @@ def _loss_with(name, **options):
     return Case(name, _apart, call, 2, 2)
 
 
+def _blobs():
+    """Every pasted value is a multiple of 1/256."""
+    return [(uniform(2, 2, 4) > -0.4).double(), torch.tensor([[-3.0, 2, 29, 18], [120, -1, 136, 7]]).double()]
+
+
 # These have several results, or no gradient, so only the tests that ask for them get them.
-HEAD_CASES = [
+OTHER_CASES = [
     _loss_with("stats", return_stats=True),
     _loss_with("inter_top_k", inter_top_k=2, inter_margin=0.3),
     _loss_with("inter_filter", inter_filter=0.5),
     _loss_with("curriculum", curriculum=0.3),
     Case("cosine_top_k", lambda: _apart()[:2], lambda api, *inputs: api.cosine_top_k(*inputs, 3), 0, 2),
+    Case("exclude", _apart, lambda api, e, w, labels: api.cosine_top_k(e, w, 3, exclude=labels), 0, 2),
+    Case("paste", lambda: [uniform(5, 3, 4), BOXES[:, 1:]], lambda api, *x: api.paste_masks(*x, (21, 32)), 0),
+    Case("paste_bool", _blobs, lambda api, *x: api.paste_masks(*x, (19, 150), threshold=0.501), 0),
 ]

@@ -358,3 +358,12 @@ def roi_align_3d(input, boxes, output_size, spatial_scale=1.0, sampling_ratio=-1
         )
 
     return _Linear.apply(pool, input)
+
+
+def paste_masks(masks, boxes, image_size, threshold=None):
+    low, high = boxes[:, :2, None].double(), boxes[:, 2:, None].double()
+    sides = torch.where(high > low, high - low, math.nan)
+    x, y = ((torch.arange(n) + 0.5 - low[:, i]) / sides[:, i] * 2 - 1 for i, n in enumerate(image_size[::-1]))
+    grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), 3).nan_to_num(9).clamp(-9, 9)
+    out = functional.grid_sample(masks[:, None].detach().double(), grid, align_corners=False)[:, 0]
+    return out if threshold is None else out >= threshold

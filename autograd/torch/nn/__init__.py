@@ -8,7 +8,7 @@ from ._heads.losses import ArcFaceLoss, CosFaceLoss, CurricularFaceLoss
 from ._heads.sharded import ShardedArcFaceLoss, ShardedCosFaceLoss
 from ._pooling.planes import CaffeRoIAlign, RoIAlign, RoIAlignRotated
 from ._pooling.volumes import RoIAlign3d
-from ._swaps.masks import replace_mask_targets
+from ._swaps.functions import replace_functions, replace_mask_targets
 
 if TYPE_CHECKING:
     from ._pooling.multiscale import MultiScaleRoIAlign
@@ -30,6 +30,7 @@ __all__ = [
     "ShardedArcFaceLoss",
     "ShardedCosFaceLoss",
     "Tile",
+    "replace_functions",
     "replace_mask_targets",
     "replace_poolers",
     "restore_poolers",

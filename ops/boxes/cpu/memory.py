@@ -19,11 +19,9 @@ from . import halves
 
 LANES = 32
 SQUARE = 8
-FLOAT32, FLOAT64, FLOAT16, BFLOAT16, UINT8, BOOL, INT8, INT32 = range(8)  # the last two are for winners
-KINDS = {
-    np.dtype(name): kind
-    for kind, name in enumerate(("float32", "float64", "float16", ml_dtypes.bfloat16, "uint8", "bool", "int8", "int32"))
-}
+FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT16, UINT16, UINT8, BOOL, INT8, INT32 = range(10)  # the last two are for winners
+_NAMES = "float32", "float64", "float16", ml_dtypes.bfloat16, "int16", "uint16", "uint8", "bool", "int8", "int32"
+KINDS = {np.dtype(name): kind for kind, name in enumerate(_NAMES)}
 _WIDEN = {FLOAT16: halves.from_float16, BFLOAT16: halves.from_bfloat16}
 _NARROW = {FLOAT16: halves.to_float16, BFLOAT16: halves.to_bfloat16}
 
@@ -183,6 +181,8 @@ def load(address: int, kind: int) -> float:
         byte = _peek(address, np.uint8(0))
         return np.float64(byte if kind == UINT8 else np.uint8(byte != 0))
     bits = _peek(address, np.uint16(0))
+    if kind >= INT16:
+        return np.float64(np.int16(bits)) if kind == INT16 else np.float64(bits)
     return np.float64(_from_float16(bits) if kind == FLOAT16 else _from_bfloat16(bits))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from ...boxes.cpu.axis import ENTRY, Record, X, Y, list_entries
 from ...boxes.cpu.caching import EntryPoint
 from ...boxes.cpu.memory import (
+    BFLOAT16,
     FLOAT32,
     FLOAT64,
     LANES,
@@ -138,7 +139,7 @@ def _stage(room: np.ndarray, region: Region, width: int, work: Work, zeroed: boo
 @compiled
 def _has_squares(view: View) -> bool:
     size = item_size(view.kind)
-    return 1 < size < 8 and (view.channel == size or view.column == size)
+    return view.kind <= BFLOAT16 and size < 8 and (view.channel == size or view.column == size)
 
 
 @compiled

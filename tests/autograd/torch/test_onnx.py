@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from torch.export import Dim
+from torchvision import ops
 from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
@@ -173,7 +174,8 @@ def test_logits(dynamo):
 class Nearest(Logits):
     def forward(self, inputs):
         embeddings, gallery = inputs
-        return [*tc.cosine_top_k(embeddings, gallery, 4), self.heads[0].predict(embeddings)]
+        own = torch.arange(embeddings.shape[0]) % 4 - 1
+        return [*tc.cosine_top_k(embeddings, gallery, 4, exclude=own), self.heads[0].predict(embeddings)]
 
 
 @both_exporters
@@ -184,7 +186,7 @@ def test_top_k(dynamo):
         x, gallery = torch.randn(rows, 8), torch.randn(classes, 8)
         gallery[0], gallery[1], gallery[3], x[2:3] = torch.nan, *torch.eye(8)[[0, 1 - tie]], torch.nan
         expected = [
-            *reference.cosine_top_k(x, gallery, 4),
+            *reference.cosine_top_k(x, gallery, 4, exclude=torch.arange(rows) % 4 - 1),
             reference.cosine_top_k(x, model.heads[0].weight, sub_centers=3)[1][:, 0],
         ]
         expected = [y.float() if y.is_floating_point() else y for y in expected]
@@ -287,8 +289,8 @@ def test_volumes(dynamo):
 
 
 @both_exporters
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool], ids=str)
-def test_a_batch_of_boxes_on_bytes(dynamo, dtype):
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bool, torch.int16, torch.uint16], ids=str)
+def test_a_batch_of_boxes_on_whole_numbers(dynamo, dtype):
     def crops(api, x, boxes):
         return {ratio: api.roi_align(x, boxes, (3, 2), 0.5, ratio) for ratio in (0, 2)}
 
@@ -297,11 +299,33 @@ def test_a_batch_of_boxes_on_bytes(dynamo, dtype):
         return [(x * 3).byte().to(dtype), boxes[:, 1:].reshape(images, count, 4).contiguous()]
 
     exported = Exported(Calls(crops), inputs(2, 10, 16, 3), [(0, 2, 3), (0, 1)], dynamo)
-    assert exported.operators["RoiAlign"] == 1  # it takes floats alone, so only adaptive sampling uses it
+    assert exported.operators["RoiAlign"] == 2
     for sizes in ((3, 13, 21, 4), (1, 4, 6, 1), (2, 5, 6, 0)):
         x, boxes = inputs(*sizes)
         wanted = [y.unflatten(0, boxes.shape[:2]).float() for y in crops(reference, x.double(), list(boxes)).values()]
         torch.testing.assert_close(exported([x, boxes]), wanted)
+
+
+@both_exporters
+def test_pasting(dynamo):
+    def pasted(api, masks, boxes):
+        return {threshold: api.paste_masks(masks, boxes, (21, 33), threshold=threshold) for threshold in (None, 0.4)}
+
+    exported = Exported(Calls(pasted), [torch.rand(3, 5, 4), AWKWARD[:3, 1:].clone()], [(0, 1, 2), (0,)], dynamo)
+    boxes = torch.cat([AWKWARD[:, 1:], torch.tensor([[2.2, 3.1, 28.7, 17.3]])])
+    for count, *shape in ((10, 3, 7), (1, 1, 1), (0, 2, 2)):
+        check(exported, pasted, [torch.rand(count, *shape), boxes[len(boxes) - count :].contiguous()])
+
+
+@both_exporters
+def test_under_replace_functions_torchvision_exports_as_it_would(dynamo):
+    def crops(api, x, _, boxes, __):
+        return {"": (reference if api is reference else ops).roi_align(x, boxes, (3, 2), 0.5, 2)}
+
+    with tc.nn.replace_functions():
+        exported = Exported(Calls(crops), pooling_inputs(2, 10, 16, 5), POOLING_AXES, dynamo)
+    assert exported.operators["RoiAlign"] == 1
+    check(exported, crops, pooling_inputs(3, 13, 21, 7))
 
 
 @both_exporters

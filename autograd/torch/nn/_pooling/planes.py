@@ -149,7 +149,8 @@ class RoIAlign(Pooler):
         """Pool each box.
 
         Args:
-            input: The feature map, of shape `[N, C, H, W]`. It may be uint8 or bool, which gives float32.
+            input: The feature map, of shape `[N, C, H, W]`. It may be uint8, bool, int16 or uint16, which gives
+                float32.
             rois: A tensor of shape `[K, 5]` whose columns are the image's index, x1, y1, x2 and y2, in image pixels.
                 Without the index, they may be a list with one `[L, 4]` tensor per image, or a batch of shape
                 `[N, L, 4]`.
@@ -232,7 +233,8 @@ class RoIAlignRotated(Layer):
         """Pool each box.
 
         Args:
-            input: The feature map, of shape `[N, C, H, W]`. It may be uint8 or bool, which gives float32.
+            input: The feature map, of shape `[N, C, H, W]`. It may be uint8, bool, int16 or uint16, which gives
+                float32.
             rois: A tensor of shape `[K, 6]` whose columns are the image's index, the centre's x and y, the width and
                 the height in image pixels, and the angle in radians. Without the index, they may be a list with one
                 `[L, 5]` tensor per image, or a batch of shape `[N, L, 5]`.

@@ -84,7 +84,7 @@ class RoIAlign3d(Layer):
         """Pool each box.
 
         Args:
-            input: The volume, of shape `[N, C, D, H, W]`. It may be uint8 or bool, which gives float32.
+            input: The volume, of shape `[N, C, D, H, W]`. It may be uint8, bool, int16 or uint16, which gives float32.
             rois: A tensor of shape `[K, 7]` whose columns are the image's index, x1, y1, z1, x2, y2 and z2, in image
                 voxels. Without the index, they may be a list with one `[L, 6]` tensor per image, or a batch of shape
                 `[N, L, 6]`.

@@ -44,12 +44,17 @@ def replace_poolers(model: Model, **options: Any) -> Model:
     """
     found = _find(model, _replacer)
     swapped_before = any(isinstance(module, adapter.ours) for module in model.modules() for adapter in ADAPTERS)
-    others = "".join(f"\n  {line}" for line in _left_alone(model, found))
-    others = others and f"replace_poolers leaves these alone:{others}"
     if not found and (options or not swapped_before):
-        raise _none_in(model, "torchvision, detectron2 or mmcv", others and f". {others}")
-    if found and others:
-        warnings.warn(others, stacklevel=2)
+        advice = ". For a model that calls roi_align as a function, use tc.nn.replace_functions()"
+        others = _left_alone(model, found)
+        raise _none_in(model, "torchvision, detectron2 or mmcv", advice + (others and f". {others}"))
+    return replace_any(model, options) if found else model
+
+
+def replace_any(model: Model, options: dict[str, Any]) -> Model:
+    """`replace_poolers`, for a model that may have none."""
+    if others := _left_alone(model, found := _find(model, _replacer)):
+        warnings.warn(others, stacklevel=3)
     return _exchange(model, found, lambda _, adapter, theirs: _stand_in(adapter, theirs, options))
 
 
@@ -86,8 +91,8 @@ def _replacer(module: Module) -> Adapter | None:
     return next((adapter for adapter in ADAPTERS if adapter.takes(module)), None)
 
 
-def _left_alone(model: Module, found: _Found) -> list[str]:
-    """A line for each other pooler. An extractor's line stands for its layers too."""
+def _left_alone(model: Module, found: _Found) -> str:
+    """A message with a line for each other pooler. An extractor's line stands for its layers too."""
     lines, named = [], set()
     for path, module in model.named_modules():
         is_pooler = any(_POOLER.search(kind.__name__) for kind in type(module).__mro__)
@@ -96,7 +101,7 @@ def _left_alone(model: Module, found: _Found) -> list[str]:
             swapped = any(x in set(module.modules()) for _, x in found.values())
             reason = _reason(module, path) + (", so only the layers inside it are swapped" if swapped else "")
             lines.append(f"{'.'.join(filter(None, ['model', path]))} ({type(module).__name__}): {reason}")
-    return lines
+    return "\n  ".join(["replace_poolers leaves these alone:", *lines]) if lines else ""
 
 
 def _reason(pooler: Module, path: str) -> str:

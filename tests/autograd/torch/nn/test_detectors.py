@@ -8,6 +8,7 @@ import copy
 import io
 import math
 import re
+import types
 from pathlib import Path
 
 import pytest
@@ -176,7 +177,7 @@ def compare_training(theirs, losses_of, poolers):
     results = []
     for model in (copy.deepcopy(ours), theirs):
         torch.manual_seed(0)
-        with contextlib.nullcontext() if model is theirs else tc.nn.replace_mask_targets():
+        with contextlib.nullcontext() if model is theirs else tc.nn.replace_functions():
             losses = losses_of(model.train())
         sum(losses.values()).backward()
         results.append((losses, {name: x.grad for name, x in model.named_parameters()}))
@@ -190,14 +191,17 @@ TRUTH, LABELS = torch.tensor([[10.0, 20, 60, 90], [5, 8, 180, 150]]), torch.tens
 MASKS = torch.arange(2 * 160 * 192).view(2, 160, 192) % 50 < 30
 
 
-def test_detectron2_mask_rcnn_trains_alike():
-    names = ("model_zoo", "modeling", "structures", "utils.events")
-    zoo, modeling, structures, events = (importorskip(f"detectron2.{name}") for name in names)
-    config = zoo.get_config("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml")
+def detectron2_model():
+    config = importorskip("detectron2.model_zoo").get_config("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml")
     model = config.MODEL
     model.DEVICE, model.PIXEL_STD, model.FPN.OUT_CHANNELS = "cpu", [60.0] * 3, 8
     model.RESNETS.DEPTH, model.RESNETS.RES2_OUT_CHANNELS, model.RESNETS.NORM = 18, 64, "GN"
     model.ROI_HEADS.BATCH_SIZE_PER_IMAGE, model.ROI_BOX_HEAD.FC_DIM, model.ROI_MASK_HEAD.CONV_DIM = 32, 16, 8
+    return importorskip("detectron2.modeling").build_model(config)
+
+
+def test_detectron2_mask_rcnn_trains_alike():
+    structures, events = importorskip("detectron2.structures"), importorskip("detectron2.utils.events")
     truth = {"gt_boxes": structures.Boxes(TRUTH), "gt_classes": LABELS, "gt_masks": structures.BitMasks(MASKS)}
     batch = [
         {"image": 255 * torch.rand(3, 160, 192), "instances": structures.Instances((160, 192), **truth)}
@@ -205,7 +209,7 @@ def test_detectron2_mask_rcnn_trains_alike():
     ]
     poolers = ["roi_heads.box_pooler", "roi_heads.mask_pooler"]
     with events.EventStorage():
-        compare_training(modeling.build_model(config), lambda model: model(batch), poolers)
+        compare_training(detectron2_model(), lambda model: model(batch), poolers)
 
 
 def mmdet_config():
@@ -271,3 +275,17 @@ def test_an_mmdet_config_with_our_hook_trains_alike(tmp_path):
         pooled.append([x[3][0].dtype for op, x in recorder.calls if op is torch.ops.tricaffe.roi_align.default])
     torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-5)
     assert pooled == [[], [torch.float32] * 2 + [torch.bool] * 2] and kind.crop_and_resize is theirs
+
+
+@pytest.mark.parametrize("has_pooler", [False, True])
+def test_the_hook_takes_options_and_any_model_in_run_after_run(has_pooler):
+    config = {"type": "tricaffe.torch.mmdet.TricaffeHook", "interpolation": "bicubic"}
+    hook, head = importorskip("mmengine").HOOKS.build(config), importorskip("mmdet.models").roi_heads.mask_heads
+    model = Sequential(extractor("SingleRoIExtractor") if has_pooler else torch.nn.Identity())
+    runner, theirs = types.SimpleNamespace(model=model), head.fcn_mask_head._do_paste_mask
+    for _ in range(2):
+        hook.before_run(runner)
+        assert head.fcn_mask_head._do_paste_mask is not theirs
+        hook.after_run(runner)
+    assert head.fcn_mask_head._do_paste_mask is theirs
+    assert not has_pooler or model[0].roi_layers[0].interpolation == "bicubic"

@@ -1,0 +1,100 @@
+"""Swap the kernels of torchvision's RoIAlign operator, which every call of its `roi_align` ends in.
+
+Autograd and every tracer still see torchvision's operator. So no compiled, scripted or exported graph comes to depend
+on the swap, and each runs our kernels while it lasts. Autocast stays torchvision's too: that kernel is written in
+Python, and PyTorch cannot put such a one back once it has been overridden.
+"""
+
+import itertools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tricaffe.ops.boxes.options import Options
+from tricaffe.ops.primitive import Array
+from tricaffe.ops.registry import PRIMITIVES
+from tricaffe.ops.roi_align import spec
+
+from ..._framework import XP, describe, is_portable
+from ..._functions import roi_align
+from ..._private import TORCHVISION
+from .handles import Attribute, Swap
+
+_DEVICES = ("CPU", "CUDA")
+
+
+def _options(
+    shape: Sequence[int], like: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool
+) -> Options | None:
+    """None for a call that is left to torchvision. `like` has the map's type and device."""
+    if is_portable() or not like.is_floating_point() or like.device != rois.device:
+        return None
+    try:
+        options = spec.box_options(XP, (height, width), scale, ratio, aligned)
+        PRIMITIVES["roi_align"].known_outputs(options, describe(rois), None, None, Array(tuple(shape), XP.dtype(like)))
+    except (TypeError, ValueError):
+        return None
+    return options
+
+
+def _forward(x: Tensor, rois: Tensor, *settings: Any) -> Tensor | None:
+    options = _options(x.shape, x, rois, *settings)
+    return options and XP.call("roi_align", (rois, None, None, x), options)[0]
+
+
+def _backward(grad: Tensor, rois: Tensor, scale: float, height: int, width: int, *rest: Any) -> Tensor | None:
+    *shape, ratio, aligned = rest
+    if (options := _options(shape, grad, rois, scale, height, width, ratio, aligned)) is None:
+        return None
+    backward = spec.BackwardOptions(tuple(shape), XP.dtype(grad), (False,), options)
+    return XP.call("roi_align_backward", (rois, None, None, grad), backward)[0]
+
+
+def _deterministic(x: Tensor, rois: Tensor, scale: float, height: int, width: int, *rest: Any) -> Tensor:
+    """On a GPU in deterministic mode, torchvision calls a formula of its own, and not its operator."""
+    return roi_align(x, rois, (height, width), scale, *rest)
+
+
+def _kernel(ours: Callable[..., Tensor | None], theirs: Any) -> Callable[..., Tensor]:
+    def kernel(keys: Any, *arguments: Any) -> Tensor:
+        result = ours(*arguments)
+        return theirs.call_boxed(keys, *arguments) if result is None else result
+
+    return kernel
+
+
+class _Kernels(Swap):
+    def apply(self, owner: Any) -> None:
+        library = torch.library.Library("torchvision", "IMPL")
+        for (name, ours), key in itertools.product(
+            (("roi_align", _forward), (TORCHVISION.backward, _backward)), _DEVICES
+        ):
+            try:
+                theirs = torch.library.get_kernel(f"torchvision::{name}", key)
+            except RuntimeError:  # this build has no such kernel
+                continue
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                library.impl(name, _kernel(ours, theirs), key, with_keyset=True, allow_override=True)
+        self.registered: torch.library.Library | None = library
+
+    def undo(self, owner: Any) -> None:
+        self.registered = None  # a library takes its kernels with it
+
+
+class _Formula(Attribute):
+    """Its name is private, so a release without it keeps its own."""
+
+    def apply(self, owner: Any) -> None:
+        if hasattr(owner, self.name):
+            super().apply(owner)
+
+    def undo(self, owner: Any) -> None:
+        if hasattr(owner, self.name):
+            super().undo(owner)
+
+
+ROI_ALIGN = _Kernels("torchvision.ops"), _Formula("torchvision.ops.roi_align:", TORCHVISION.formula, _deterministic)

@@ -1,0 +1,72 @@
+"""Swap the functions with which other libraries paste their predicted masks."""
+
+import pkgutil
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..._functions import paste_masks
+from .handles import Attribute
+
+_TORCHVISION = "torchvision.models.detection:roi_heads"
+ENDLESS = 2.0**60  # pixels: in a box of this half-width, every pixel reads the mask's centre
+
+
+def _serves(masks: Tensor, boxes: Tensor) -> bool:
+    """Ours has no gradient, and a trace would take the image's size for a constant."""
+    needs_gradient = torch.is_grad_enabled() and (masks.requires_grad or boxes.requires_grad)
+    return masks.is_floating_point() and masks.device == boxes.device and not (needs_gradient or torch.jit.is_tracing())
+
+
+def _torchvision(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor | None:
+    """Theirs puts zeros around a mask, and resizes it to a box of whole pixels that includes its last ones."""
+    if padding < 1 or not _serves(masks, boxes.detach()):
+        return None
+    grown = (
+        pkgutil.resolve_name(_TORCHVISION)
+        .expand_boxes(boxes.detach(), (masks.shape[-1] + 2 * padding) / masks.shape[-1])
+        .long()
+    )
+    corners = torch.cat([grown[:, :2], grown[:, 2:] + 1], 1)
+    return paste_masks(pad(masks[:, 0], (padding,) * 4), corners, tuple(img_shape))[:, None]
+
+
+def _detectron2(masks: Tensor, boxes: Any, image_shape: Any, threshold: float = 0.5) -> Tensor | None:
+    """A negative threshold asks for bytes. On a CPU, theirs drops what lies beyond the box, which is below ½."""
+    corners = boxes if isinstance(boxes, Tensor) else boxes.tensor
+    if not len(masks) or threshold < (0.5 if masks.is_cpu else 0) or not _serves(masks.detach(), corners.detach()):
+        return None
+    return paste_masks(masks, corners, tuple(image_shape), threshold=threshold)
+
+
+def _mmdet(masks: Tensor, boxes: Tensor, img_h: int, img_w: int, skip_empty: bool = True) -> tuple[Tensor, Any] | None:
+    """With `skip_empty`, the result is only the region around the boxes, and comes with its slices."""
+    if not len(masks) or not _serves(masks, boxes):
+        return None
+    left, top, right, bottom = 0, 0, int(img_w), int(img_h)
+    if skip_empty:
+        (left, top), (x2, y2) = (
+            (boxes[:, :2].amin(0).floor() - 1).clamp(min=0).tolist(),
+            (boxes[:, 2:].amax(0).ceil() + 1).tolist(),
+        )
+        if not (left < min(x2, right) and top < min(y2, bottom)):
+            return None
+        left, top, right, bottom = int(left), int(top), int(min(x2, right)), int(min(y2, bottom))
+        boxes = boxes - boxes.new_tensor([left, top, left, top], dtype=torch.float32)
+    low, high = boxes[:, :2].to(real := torch.promote_types(boxes.dtype, torch.float32)), boxes[:, 2:].to(real)
+    flat = low == high  # theirs spreads the mask's centre along a side of no length
+    corners = torch.cat([low.masked_fill(flat, -ENDLESS), high.masked_fill(flat, ENDLESS)], 1)
+    pasted = paste_masks(masks[:, 0].float(), corners, (bottom - top, right - left))
+    return pasted, (slice(top, bottom), slice(left, right)) if skip_empty else ()
+
+
+PASTING = (
+    *(
+        Attribute(x, "paste_masks_in_image", _torchvision)
+        for x in (_TORCHVISION, "torchvision.models.detection:transform")
+    ),
+    *(Attribute(x, "paste_masks_in_image", _detectron2) for x in ("detectron2.layers", "detectron2.layers:mask_ops")),
+    Attribute("mmdet.models.roi_heads.mask_heads:fcn_mask_head", "_do_paste_mask", _mmdet),
+)

@@ -1,0 +1,1 @@
+"""Masks pasted into their boxes on an image: RoIAlign's way back."""
