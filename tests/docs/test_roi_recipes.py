@@ -8,6 +8,7 @@ import torch
 import torchvision
 from torch.nn import functional
 
+import tricaffe.torch as tc
 from tests.support.pages import ROOT, python_blocks
 
 
@@ -70,3 +71,31 @@ def test_nndetections_order(recipes):
     ramps = torch.stack(torch.meshgrid(*(torch.arange(n).double() for n in (6, 9, 12)), indexing="ij"))[None]
     wanted = torch.stack(torch.meshgrid(*centres, indexing="ij"))[None].double()
     torch.testing.assert_close(recipes["nndetection_roi_align"](ramps, rois, (2, 3, 4)), wanted, rtol=0, atol=1e-6)
+
+
+def test_adaptive_crops_of_fine_stripes_are_grey_where_a_fixed_ratio_aliases(recipes):
+    frames = (torch.arange(72) % 2 * 255).byte().expand(1, 3, 72, 72)
+    boxes = torch.tensor([[0.0, 0, 0, 72, 72]])
+    assert (recipes["person_crops"](frames, boxes, (8, 8)) - 0.5).abs().max() < 0.06
+    assert (tc.roi_align(frames, boxes, 8, sampling_ratio=1, aligned=True) / 255 - 0.5).abs().min() == 0.5
+
+
+def test_a_pyramid_of_volumes(recipes):
+    volumes = [torch.full((1, 1, 8 >> i, 8 >> i, 8 >> i), i + 1.0) for i in range(4)]
+    volumes[2][..., 1] = 9
+    boxes, levels = torch.tensor([[0.0, 0, 0, 0, 4, 4, 4]]).repeat(5, 1), torch.tensor([2, 0, 1, 2, 0])
+    boxes[3, 1:] += 4
+    crops = recipes["pool_3d_pyramid"](volumes, boxes, levels, 1, [1, 0.5, 0.25, 0.125])
+    assert crops.flatten().tolist() == [3.75, 1, 2, 8.25, 1]
+
+
+def test_air_outside_a_scan(recipes):
+    scan = torch.full((1, 1, 4, 4, 4), 40, dtype=torch.int16)
+    crop = recipes["crop_with_air"](scan, torch.tensor([[0.0, -5, 0, 0, 3, 4, 4]]), (1, 1, 4))
+    assert crop.flatten().tolist() == [-1000, -1000, 40, 40]
+
+
+def test_labels_are_not_averaged(recipes):
+    labels = torch.tensor([1, 1, 3, 1, 3, 3], dtype=torch.uint8).expand(1, 1, 2, 2, 6)
+    crop = recipes["crop_labels"](labels, torch.tensor([[0.0, 0, 0, 0, 12, 2, 2]]), (1, 1, 4), 4)
+    assert crop.flatten()[[0, 1, 3]].tolist() == [1, 3, 0]

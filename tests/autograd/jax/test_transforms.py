@@ -61,8 +61,12 @@ def test_the_loss_refuses_what_it_cannot_do():
         jax.grad(lambda x: _step(case)(x, *rest)[1][0].sum())(embeddings)
 
 
-@every_case
-def test_vmap_scan_and_checkpoint(case):
+@pytest.mark.parametrize(
+    "name",  # one for each rule of batching
+    ["power", "tile", "one_hot", "angular_margin", "roi_box_grad", "caffe_max", "multiscale", "volume", "loss"],
+)
+def test_vmap_scan_and_checkpoint(name):
+    case = BY_NAME[name]
     inputs, step = [to_jax(x) for x in case.inputs()], _step(case)
     both = [jnp.stack([x, jnp.flip(x, 0) if x.ndim else x * 1.1]) for x in inputs]
     wanted = jax.lax.map(lambda x: step(*x), both)  # a scan
