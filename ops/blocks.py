@@ -80,7 +80,10 @@ def exact(parts: tl.tuple, REAL: tl.constexpr) -> tl.tensor:
     """The inverse of `launch.float_parts`."""
     value = tl.full((), parts[0], REAL)
     for part in tl.static_range(1, len(parts)):
-        value += tl.full((), parts[part], REAL)
+        if part < 3:
+            value += tl.full((), parts[part], REAL)
+        else:
+            value *= tl.full((), parts[part], REAL)
     return value
 
 

@@ -172,12 +172,19 @@ def walk_like(x: Array, dense: Array) -> tuple[tuple[int, int], ...]:
 
 @functools.lru_cache(1024)
 def float_parts(value: float, dtype: str) -> tuple[float, ...]:
-    """Float32 terms that sum to `value` in `dtype`, for `blocks.exact`: Triton narrows a float inside a tuple."""
+    """Float32 numbers that give `value` in `dtype`, for `blocks.exact`: Triton narrows a float inside a tuple.
+
+    A float64 takes three terms. If they would leave float32's range, factors follow them.
+    """
     parts: list[float] = []
+    factors: list[float] = []
+    while dtype == "float64" and 0 < abs(value) < math.inf and not 2.0**-70 <= abs(value) <= 2.0**127:
+        factors.append(2.0**100 if abs(value) > 1 else 2.0**-100)
+        value /= factors[-1]
     for _ in range(3 if dtype == "float64" else 1):
         parts.append(ctypes.c_float(value).value)
         value = value - parts[-1] if math.isfinite(parts[-1]) else 0.0
-    return tuple(parts)
+    return (*parts, *factors)
 
 
 def opaque(value: int) -> int:

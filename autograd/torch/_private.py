@@ -52,6 +52,11 @@ class Movable(torch.nn.Module):
         return result
 
 
+def hooks_of_calls(module: torch.nn.Module) -> list[Any]:
+    names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return [hook for name in names for hook in getattr(module, name, {}).values()]
+
+
 def as_kind(kind: type[Subclass], x: torch.Tensor) -> Subclass:
     """`as_subclass`, which takes no sparse tensor."""
     return torch.Tensor._make_subclass(kind, x) if x.is_sparse else x.as_subclass(kind)

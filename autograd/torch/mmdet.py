@@ -1,5 +1,6 @@
 """A hook for mmdetection's and mmrotate's configs. Importing this module needs mmengine, and registers the hook."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -22,11 +23,11 @@ class TricaffeHook(Hook):
     priority = "HIGHEST"  # before another hook copies the model
 
     def __init__(self, **options: Any) -> None:
-        self.options = options
+        self.options, self._swaps = options, ExitStack()
 
     def before_run(self, runner: Any) -> None:
         replace_any(runner.model, self.options)
-        self._functions = replace_functions()
+        self._swaps.enter_context(replace_functions())  # beside that of any run that raised
 
     def after_run(self, runner: Any) -> None:
-        self._functions.remove()
+        self._swaps.close()

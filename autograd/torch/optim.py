@@ -190,7 +190,7 @@ class SGD(_ByRows, torch.optim.SGD):
         super()._update(sparse)
         rounded = {id(group): (x, group) for x, _, group in sparse if x.dtype == torch.bfloat16}
         for parameter, group in rounded.values():
-            step = group["step"] = group["step"].to(parameter.device)  # a loaded one may be anywhere
+            step = group["step"] = group["step"].to(parameter.device, non_blocking=parameter.is_cuda)  # if loaded
             found_inf = getattr(self, "found_inf", None)
             step.add_(1 if found_inf is None else (found_inf == 0).all().to(step.device))
 

@@ -19,9 +19,10 @@ class Options(NamedTuple):
 
 def paste(xp: Framework, masks: Tensor, boxes: Tensor, image_size: Sequence[int], threshold: float | None) -> Tensor:
     masks, boxes = checks.array(xp, "masks", masks), checks.array(xp, "boxes", boxes)
-    if not isinstance(image_size, (tuple, list, np.ndarray)) or len(image_size) != 2:
-        raise TypeError(f"image_size must be (height, width), got {image_size!r}")
-    height, width = (checks.size("image_size", side) for side in image_size)
+    sides = image_size.tolist() if isinstance(image_size, np.ndarray) else image_size
+    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
+        raise TypeError(f"image_size must be (height, width), as a tuple or a list, got {image_size!r}")
+    height, width = (checks.size("image_size", side) for side in sides)
     least = 0.0 if threshold is None else checks.real("threshold", threshold)
     options = Options(height, width, threshold is not None, least)
     return xp.call("paste_masks", (xp.stopped(masks), xp.stopped(boxes)), options)[0]

@@ -63,7 +63,7 @@ WRONG = [
     ("paste_masks(whole[None], rois[:, 1:], (3, 3))", TypeError, "masks must have one of the types .*, got int32"),
     ("paste_masks(x[None, :0], rois[:, 1:], (3, 3))", ValueError, "the height of masks must be from 1 to"),
     ("paste_masks(batch, rois[:, 1:], (3, 3))", ValueError, r"boxes must have shape \[2, 4\], got \[1, 4\]"),
-    ("paste_masks(x[None], rois[:, 1:], 3)", TypeError, r"image_size must be \(height, width\), got 3"),
+    ("paste_masks(x[None], rois[:, 1:], numpy.array(3))", TypeError, r"image_size must be \(height, width\), as"),
     ("paste_masks(x[None], rois[:, 1:], (3, 2.0))", TypeError, "image_size must be an integer, got float"),
     ("paste_masks(x[None], rois[:, 1:], (0, 3))", ValueError, "image_size must be from 1 to 4194304, got 0"),
     ("paste_masks(x[None], rois[:, 1:], (3, 3), threshold=True)", TypeError, "threshold must be a real number"),

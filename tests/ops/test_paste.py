@@ -132,3 +132,9 @@ def test_an_exported_graph_takes_any_sizes_and_has_no_gradient(portable):
     masks, boxes, image = inputs(5, 21, 30)
     assert_close(out := program.module()(masks, boxes, image), reference.paste_masks(masks, boxes, image.shape))
     assert not out.requires_grad
+
+
+@pytest.mark.parametrize("threshold", [2.3e-308, 1e-60, 1.2345678912345e-40, 1e50, 1.7e308])
+def test_a_float64_threshold_beyond_float32(front, threshold):
+    masks = torch.tensor([[[threshold, math.nextafter(threshold, 0)]]], dtype=torch.float64)
+    assert pasted(front, masks, [[0.0, 0, 2, 1]], (1, 3), threshold).tolist() == [[[True, False, False]]]

@@ -18,6 +18,7 @@ from ... import _dtensor
 from ..._arrays import Traced
 from ..._framework import XP, describe, untraced
 from ..._functions import autocast_type, cosine_top_k
+from ..._private import hooks_of_calls
 from .._base import MarginLayer
 from .classes import FRESH, checked_classes, move_centres
 from .curriculum import advance, no_calls
@@ -156,12 +157,14 @@ class Head(MarginLayer):
             (4, True)
         """
         wanted, weight = self._checked_classes(classes), self.weight
-        head = copy.deepcopy(self, {id(weight): weight})
-        del head.weight
+        computed = [x for x in vars(self).values() if isinstance(x, Tensor) and not x.is_leaf]
+        hooks = [
+            x for x in hooks_of_calls(self) if getattr(x, "__self__", None) is not self
+        ]  # or their owners are copied
+        head = copy.deepcopy(self, {id(shared): shared for shared in (weight, *computed, *hooks)})
         vars(head)["num_classes"] = len(wanted)
-        head.weight = torch.nn.Parameter(
-            head._new_weight(len(wanted), weight.device, weight.dtype), weight.requires_grad
-        )
+        rows = head._new_weight(len(wanted), weight.device, weight.dtype)
+        head.register_parameter("weight", torch.nn.Parameter(rows, weight.requires_grad))
         if FRESH in wanted:
             torch.nn.init.normal_(head.weight, std=_DEVIATION)
         self._move_centres(head, wanted)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
+
+_LOCK = threading.RLock()
 
 
 class Swap:
@@ -24,25 +27,29 @@ class Swap:
 class Attribute(Swap):
     """Our function in place of the library's, which still gets each call for which ours returns None."""
 
-    theirs: Callable[..., Any]
-
     def __init__(self, owner: str, name: str, ours: Callable[..., Any]) -> None:
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            result = ours(*args, **kwargs)
-            return self.theirs(*args, **kwargs) if result is None else result
-
         super().__init__(owner)
-        self.name, self.stand_in = name, stand_in
-        stand_in.__prepare_scriptable__ = lambda: self.theirs  # type: ignore[attr-defined]  # TorchScript compiles that
+        self.name, self.ours = name, ours
 
     def apply(self, owner: Any) -> None:
-        if (found := getattr(owner, self.name)) is not self.stand_in:  # or someone has put ours back, as a mock does
-            self.theirs = found
-        setattr(owner, self.name, self.stand_in)
+        """Someone may keep the stand-in, or wrap it. Once it is undone, it only passes calls on."""
+
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            result = ours(*args, **kwargs) if is_on else None
+            return theirs(*args, **kwargs) if result is None else result
+
+        def restore() -> None:
+            nonlocal is_on
+            is_on = False
+            if getattr(owner, self.name) is stand_in:  # or someone has since put in their own
+                setattr(owner, self.name, theirs)
+
+        ours, theirs, is_on, self.restore = self.ours, getattr(owner, self.name), True, restore
+        stand_in.__prepare_scriptable__ = lambda: theirs  # type: ignore[attr-defined]  # TorchScript compiles that
+        setattr(owner, self.name, stand_in)
 
     def undo(self, owner: Any) -> None:
-        if getattr(owner, self.name) is self.stand_in:  # or someone has since put in their own
-            setattr(owner, self.name, self.theirs)
+        self.restore()
 
 
 class Handle:
@@ -53,22 +60,24 @@ class Handle:
         if not owners:
             raise ImportError(f"{call} has nothing to replace: import torchvision, detectron2 or mmdet first")
         self._owners: dict[Swap, Any] = {}
-        try:
-            for swap, owner in owners.items():
-                if not swap.holders:
-                    swap.apply(owner)
-                swap.holders, self._owners[swap] = swap.holders + 1, owner
-        except BaseException:
-            self.remove()
-            raise
+        with _LOCK:
+            try:
+                for swap, owner in owners.items():
+                    if not swap.holders:
+                        swap.apply(owner)
+                    swap.holders, self._owners[swap] = swap.holders + 1, owner
+            except BaseException:
+                self.remove()
+                raise
 
     def remove(self) -> None:
         """Put the libraries' own functions back, unless another handle still wants ours."""
-        while self._owners:
-            swap, owner = self._owners.popitem()
-            swap.holders -= 1
-            if not swap.holders:
-                swap.undo(owner)
+        with _LOCK:
+            while self._owners:
+                swap, owner = self._owners.popitem()
+                swap.holders -= 1
+                if not swap.holders:
+                    swap.undo(owner)
 
     def __enter__(self) -> Handle:
         return self

@@ -72,6 +72,7 @@ def _repeats_of(base: Any) -> Any:
         def __reduce__(self) -> tuple[Any, ...]:
             return base, (self.tensor,)
 
+    Repeats.__name__ = base.__name__  # which its repr shows
     return Repeats
 
 
@@ -84,6 +85,8 @@ def _held(bitmasks: Any) -> tuple[Tensor, Tensor]:
 
 def _detectron2_indexing(self: Any, item: Any) -> Any:
     """detectron2 picks a whole mask for each proposal. Where masks repeat, keep the few that there are instead."""
+    if torch.compiler.is_compiling():
+        return None
     base = pkgutil.resolve_name(_DETECTRON2)
     kind = _repeats_of(base)
     if type(self) not in (base, kind) or not isinstance(item, Tensor) or item.ndim != 1:

@@ -1,6 +1,5 @@
 """Swap the functions with which other libraries paste their predicted masks."""
 
-import pkgutil
 from typing import Any
 
 import torch
@@ -10,7 +9,6 @@ from torch.nn.functional import pad
 from ..._functions import paste_masks
 from .handles import Attribute
 
-_TORCHVISION = "torchvision.models.detection:roi_heads"
 ENDLESS = 2.0**60  # pixels: in a box of this half-width, every pixel reads the mask's centre
 
 
@@ -24,11 +22,9 @@ def _torchvision(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1)
     """Theirs puts zeros around a mask, and resizes it to a box of whole pixels that includes its last ones."""
     if padding < 1 or not _serves(masks, boxes.detach()):
         return None
-    grown = (
-        pkgutil.resolve_name(_TORCHVISION)
-        .expand_boxes(boxes.detach(), (masks.shape[-1] + 2 * padding) / masks.shape[-1])
-        .long()
-    )
+    from torchvision.models.detection.roi_heads import expand_boxes
+
+    grown = expand_boxes(boxes.detach(), (masks.shape[-1] + 2 * padding) / masks.shape[-1]).long()
     corners = torch.cat([grown[:, :2], grown[:, 2:] + 1], 1)
     return paste_masks(pad(masks[:, 0], (padding,) * 4), corners, tuple(img_shape))[:, None]
 
@@ -65,7 +61,7 @@ def _mmdet(masks: Tensor, boxes: Tensor, img_h: int, img_w: int, skip_empty: boo
 PASTING = (
     *(
         Attribute(x, "paste_masks_in_image", _torchvision)
-        for x in (_TORCHVISION, "torchvision.models.detection:transform")
+        for x in ("torchvision.models.detection:roi_heads", "torchvision.models.detection:transform")
     ),
     *(Attribute(x, "paste_masks_in_image", _detectron2) for x in ("detectron2.layers", "detectron2.layers:mask_ops")),
     Attribute("mmdet.models.roi_heads.mask_heads:fcn_mask_head", "_do_paste_mask", _mmdet),

@@ -69,3 +69,18 @@ def test_a_computed_weight_is_refused():
     head = torch.nn.utils.parametrizations.weight_norm(tc.nn.ArcFaceLoss(5, 4))
     with pytest.raises(TypeError, match="weight must be a plain parameter"):
         head.with_classes([0])
+
+
+def test_the_parameters_keep_their_order_and_hooks_their_owners():
+    class Log:
+        calls = 0
+
+        def note(self, *_):
+            self.calls += 1
+
+    head, log = tc.nn.ArcFaceLoss(5, 4), Log()
+    head.scale, head.margin = torch.nn.Parameter(torch.tensor(8.0)), torch.tensor(0.3, requires_grad=True) * 1
+    head.register_forward_hook(log.note)
+    new = head.with_classes([0, -1])
+    new(torch.ones(1, 4), torch.tensor([1]))
+    assert [name for name, _ in new.named_parameters()] == ["weight", "scale"] and log.calls == 1

@@ -283,6 +283,7 @@ def test_the_hook_takes_options_and_any_model_in_run_after_run(has_pooler):
     hook, head = importorskip("mmengine").HOOKS.build(config), importorskip("mmdet.models").roi_heads.mask_heads
     model = Sequential(extractor("SingleRoIExtractor") if has_pooler else torch.nn.Identity())
     runner, theirs = types.SimpleNamespace(model=model), head.fcn_mask_head._do_paste_mask
+    hook.before_run(runner)  # a run that raises does not reach after_run
     for _ in range(2):
         hook.before_run(runner)
         assert head.fcn_mask_head._do_paste_mask is not theirs

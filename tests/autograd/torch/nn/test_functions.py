@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib
 import pickle
 import types
@@ -187,6 +188,17 @@ def test_a_paste_that_needs_a_gradient_is_traced_or_is_scripted_is_torchvisions(
     torch.testing.assert_close(*before_and_after(ran, work, 0))
 
 
+def test_a_wrapper_around_ours_passes_calls_on_once_it_is_removed(ran, monkeypatch):
+    masks, *rest = *predictions(3), (HEIGHT, WIDTH)
+    monkeypatch.setattr(transform, "paste_masks_in_image", transform.paste_masks_in_image)  # undone at the end
+    with tc.nn.replace_functions():
+        transform.paste_masks_in_image = functools.partial(transform.paste_masks_in_image)
+    theirs = transform.paste_masks_in_image(masks, *rest)
+    with tc.nn.replace_functions():
+        assert torch.equal(transform.paste_masks_in_image(masks.requires_grad_(), *rest), theirs)
+    assert not ran
+
+
 def test_a_compiled_paste(ran):
     def paste():
         return transform.paste_masks_in_image(*given, (HEIGHT, WIDTH))
@@ -195,7 +207,7 @@ def test_a_compiled_paste(ran):
     theirs = paste()
     torch.compiler.reset()
     with tc.nn.replace_functions():
-        torch.testing.assert_close(torch.compile(paste, backend="aot_eager")(), theirs)
+        torch.testing.assert_close(torch.compile(paste, backend="aot_eager", fullgraph=True)(), theirs)
     assert ran == {"paste_masks": 1}
 
 
@@ -299,3 +311,14 @@ def test_detectron2s_picked_masks_behave_as_a_copy(swapped):
         assert torch.equal(picked[5][7].tensor[0], wanted[7])
         picked[6].tensor[0] = True
         assert picked[6][torch.zeros(50).long()].tensor.all()
+
+
+def test_detectron2s_targets_compile_whole():
+    kind, (masks, boxes, index) = importorskip("detectron2.structures").BitMasks, scene()
+
+    def targets():
+        return kind(masks)[index].crop_and_resize(boxes, 14)
+
+    with tc.nn.replace_functions():
+        assert torch.equal(torch.compile(targets, backend="eager", fullgraph=True)(), targets())
+        assert repr(kind(masks)[index]) == "BitMasks(num_instances=40)"
