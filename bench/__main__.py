@@ -92,7 +92,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
-    from . import detector, fine_tuning, fingerprint, memory, overhead, report, serving
+    from . import detector, fine_tuning, memory, overhead, serving
 
     if args.command == "overhead":
         return overhead.rows()
@@ -104,6 +104,8 @@ def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
         return detector.rows(detector.QUICK if args.quick or gpu.REHEARSAL else detector.FULL, args.device)
     if args.command == "serving":
         return serving.rows(serving.QUICK if args.quick or gpu.REHEARSAL else serving.FULL, args.device)
+    from . import fingerprint, report  # only these need Triton
+
     cases = selected(args, "headline")
     if args.command == "fingerprint":
         in_jax = not args.no_jax and "jax" in store.environment("cpu")["versions"]
@@ -130,10 +132,8 @@ def main() -> int:
         print("\n".join(slower) or "No regressions.")
         return int(bool(slower))
     if args.command in ("report", "overhead", "fingerprint", "memory", "fine-tuning", "detector", "serving"):
-        from . import publish
-
         rows = list(tqdm(listing(args), args.command, unit=" rows", disable=None))
-        print(publish.table(list(rows[0]), [list(row.values()) for row in rows]))
+        print(store.table(list(rows[0]), [list(row.values()) for row in rows]))
         if args.output:
             args.output.parent.mkdir(parents=True, exist_ok=True)
             commit = {"commit": args.commit or store.commit()}

@@ -15,7 +15,7 @@ from tricaffe.ops.launch import Machine
 from . import fingerprint, store
 from .cases import LOSS_OPTIONS
 from .memory import SAMPLE_RATES
-from .store import ROOT, Clock, Row
+from .store import ROOT, Clock, Row, table
 
 GPU_PAGES = ("README.md", "docs/performance.md")
 PAGES = (*GPU_PAGES, "docs/performance_cpu.md", "docs/kernels.md", "docs/margin.md")
@@ -41,12 +41,6 @@ HEADLINES = {
     "margin_cross_entropy 4096x360232 bf16": "ArcFace loss, 4,096 × 360,232",
     "margin_cross_entropy 1024x360232 float32-weight bf16": "ArcFace loss, 1,024, autocast",
 }
-
-
-def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    if not rows:
-        return ""
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (head, ["---"] * len(head), *rows))
 
 
 class Results:

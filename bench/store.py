@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict
 
@@ -151,3 +151,9 @@ def regressions(before: Path, after: Path, threshold: float) -> Iterator[str]:
             yield f"{' | '.join(name)}: now out of memory"
         elif new["ms"] > old["ms"] * (1 + max(threshold, old["spread"] + new["spread"])):
             yield f"{' | '.join(name)}: {old['ms']} ms -> {new['ms']} ms"
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    if not rows:
+        return ""
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in (head, ["---"] * len(head), *rows))

@@ -1,5 +1,6 @@
 """A sharded weight's copy in a full state dict. A moving average writes into that, and expects the model to change."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._executor import as_numpy
 from .._private import version_of
 from .wrapper import ShardedError, Wrapper
 
@@ -15,19 +17,24 @@ class Link:
     """From a gathered copy to the shard."""
 
     def __init__(self, whole: Tensor, weight: Wrapper) -> None:
-        self.rows, self.weight, self.seen = weight.own_part(whole), weight, self._state(weight)
+        self.rows, self.weight = weight.own_part(whole), weight
+        self.seen, self.checksum = self._state(), _checksum(self.rows)
 
-    @staticmethod
-    def _state(weight: Wrapper) -> tuple[object, ...]:
-        return weight.memory, weight.memory.writes, version_of(weight.local)
+    def _state(self) -> tuple[object, ...]:
+        return self.weight.memory, self.weight.memory.writes, version_of(self.weight.local)
 
     def write(self) -> None:
-        if self.seen != self._state(self.weight):
+        """A step may have left the values as they were: PyTorch's `get_state_dict` makes one at a rate of 0."""
+        if self.seen != self._state() and self.checksum != _checksum(self.weight.local):
             raise ShardedError("this state dict is older than the weight, so a write cannot reach it; get a new one")
         with torch.no_grad():
             self.weight.local.copy_(self.rows)
         self.weight.memory.drop()
-        self.seen = self._state(self.weight)
+        self.seen, self.checksum = self._state(), _checksum(self.rows)
+
+
+def _checksum(rows: Tensor) -> int:
+    return zlib.crc32(as_numpy(rows.detach().contiguous()).view(np.uint8).ravel().data)
 
 
 def _each(values: Sequence[Any]) -> Iterator[Any]:

@@ -252,7 +252,8 @@ def apply(op: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
         hint = HINTS.get(op.namespace) or HINTS.get(_name(op), "")
         raise ShardedError(f"{op.namespace}.{_name(op)} is not supported{hint}")
     except ShardedError:
-        if not all(x.sharding.alone for x in _tensors([*given.values()]) if isinstance(x, Wrapper)):
+        reshapes = torch.Tag.inplace_view in op.tags  # which would change the rows, and not their wrapper
+        if reshapes or not all(x.sharding.alone for x in _tensors([*given.values()]) if isinstance(x, Wrapper)):
             raise
     result = _call(op, given, lambda x: x.local if isinstance(x, Wrapper) else x)
     return written[0] if isinstance(result, Tensor) and (written := _written(op, given)) else result

@@ -33,6 +33,7 @@ class Attribute(Swap):
 
     def apply(self, owner: Any) -> None:
         """Someone may keep the stand-in, or wrap it. Once it is undone, it only passes calls on."""
+        ours, theirs, is_on = self.ours, getattr(owner, self.name), True
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             result = ours(*args, **kwargs) if is_on else None
@@ -44,7 +45,7 @@ class Attribute(Swap):
             if getattr(owner, self.name) is stand_in:  # or someone has since put in their own
                 setattr(owner, self.name, theirs)
 
-        ours, theirs, is_on, self.restore = self.ours, getattr(owner, self.name), True, restore
+        self.restore = restore
         stand_in.__prepare_scriptable__ = lambda: theirs  # type: ignore[attr-defined]  # TorchScript compiles that
         setattr(owner, self.name, stand_in)
 

@@ -198,7 +198,7 @@ class Checks:
                 relative_error(head.weight.grad, self.shard(head, by_weight)),
             ]
             assert max(errors) < budget, (dtype, errors)
-            if self.device.type == "cuda" or os.environ.get("TRITON_INTERPRET"):
+            if self.device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1":
                 assert errors[2] > 1e-5, "the kernels' products read 16 bits"
 
     def small_losses(self):
