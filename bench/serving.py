@@ -71,6 +71,4 @@ def rows(size: Size, device: str) -> Iterator[dict[str, object]]:
     masks = torch.rand(size.detections, 1, BINS, BINS, device=device)
     for library, paste in _pasters(masks, boxes, size.frame).items():
         ours: dict[str, Work] = {"functions": functools.partial(with_our_functions, paste)}
-        if library == "mmdetection":  # whose own code still applies the threshold, and copies the result
-            ours["`paste_masks` instead"] = lambda: tc.paste_masks(masks[:, 0], boxes, size.frame, threshold=0.5)
         yield from (row | setting for row in compared(f"{library}'s pasting", paste, ours, 2 * size.rounds, device))

@@ -33,7 +33,8 @@ class Attribute(Swap):
 
     def apply(self, owner: Any) -> None:
         """Someone may keep the stand-in, or wrap it. Once it is undone, it only passes calls on."""
-        ours, theirs, is_on = self.ours, getattr(owner, self.name), True
+        theirs: Any = getattr(owner, self.name, None)
+        ours, is_on = self.ours, True
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             result = ours(*args, **kwargs) if is_on else None
@@ -42,12 +43,13 @@ class Attribute(Swap):
         def restore() -> None:
             nonlocal is_on
             is_on = False
-            if getattr(owner, self.name) is stand_in:  # or someone has since put in their own
+            if getattr(owner, self.name, None) is stand_in:  # or someone has since put in their own
                 setattr(owner, self.name, theirs)
 
         self.restore = restore
         stand_in.__prepare_scriptable__ = lambda: theirs  # type: ignore[attr-defined]  # TorchScript compiles that
-        setattr(owner, self.name, stand_in)
+        if theirs is not None:  # some of the names are private, and a release without one keeps its own way
+            setattr(owner, self.name, stand_in)
 
     def undo(self, owner: Any) -> None:
         self.restore()

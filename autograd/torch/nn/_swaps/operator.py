@@ -85,16 +85,4 @@ class _Kernels(Swap):
         self.registered = None  # a library takes its kernels with it
 
 
-class _Formula(Attribute):
-    """Its name is private, so a release without it keeps its own."""
-
-    def apply(self, owner: Any) -> None:
-        if hasattr(owner, self.name):
-            super().apply(owner)
-
-    def undo(self, owner: Any) -> None:
-        if hasattr(owner, self.name):
-            super().undo(owner)
-
-
-ROI_ALIGN = _Kernels("torchvision.ops"), _Formula("torchvision.ops.roi_align:", TORCHVISION.formula, _deterministic)
+ROI_ALIGN = _Kernels("torchvision.ops"), Attribute("torchvision.ops.roi_align:", TORCHVISION.formula, _deterministic)

@@ -18,6 +18,11 @@ def _serves(masks: Tensor, boxes: Tensor) -> bool:
     return masks.is_floating_point() and masks.device == boxes.device and not (needs_gradient or torch.jit.is_tracing())
 
 
+def _takes(threshold: float, beside: Tensor) -> bool:
+    """A negative one asks for bytes. On a CPU, the libraries drop what lies beyond the box, which is below ½."""
+    return threshold >= (0.5 if beside.is_cpu else 0)
+
+
 def _torchvision(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor | None:
     """Theirs puts zeros around a mask, and resizes it to a box of whole pixels that includes its last ones."""
     if padding < 1 or not _serves(masks, boxes.detach()):
@@ -30,9 +35,8 @@ def _torchvision(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1)
 
 
 def _detectron2(masks: Tensor, boxes: Any, image_shape: Any, threshold: float = 0.5) -> Tensor | None:
-    """A negative threshold asks for bytes. On a CPU, theirs drops what lies beyond the box, which is below ½."""
     corners = boxes if isinstance(boxes, Tensor) else boxes.tensor
-    if not len(masks) or threshold < (0.5 if masks.is_cpu else 0) or not _serves(masks.detach(), corners.detach()):
+    if not len(masks) or not _takes(threshold, masks) or not _serves(masks.detach(), corners.detach()):
         return None
     return paste_masks(masks, corners, tuple(image_shape), threshold=threshold)
 
@@ -51,11 +55,45 @@ def _mmdet(masks: Tensor, boxes: Tensor, img_h: int, img_w: int, skip_empty: boo
             return None
         left, top, right, bottom = int(left), int(top), int(min(x2, right)), int(min(y2, bottom))
         boxes = boxes - boxes.new_tensor([left, top, left, top], dtype=torch.float32)
-    low, high = boxes[:, :2].to(real := torch.promote_types(boxes.dtype, torch.float32)), boxes[:, 2:].to(real)
-    flat = low == high  # theirs spreads the mask's centre along a side of no length
-    corners = torch.cat([low.masked_fill(flat, -ENDLESS), high.masked_fill(flat, ENDLESS)], 1)
-    pasted = paste_masks(masks[:, 0].float(), corners, (bottom - top, right - left))
+    pasted = paste_masks(masks[:, 0].float(), _with_flat_sides_spread(boxes), (bottom - top, right - left))
     return pasted, (slice(top, bottom), slice(left, right)) if skip_empty else ()
+
+
+def _with_flat_sides_spread(boxes: Tensor) -> Tensor:
+    """mmdetection spreads the mask's centre along a side of no length."""
+    low, high = boxes.to(torch.promote_types(boxes.dtype, torch.float32)).chunk(2, 1)
+    return torch.cat([low.masked_fill(low == high, -ENDLESS), high.masked_fill(low == high, ENDLESS)], 1)
+
+
+def _mmdet_head(
+    self: Any,
+    mask_preds: Tensor,
+    bboxes: Tensor,
+    labels: Tensor,
+    img_meta: dict[str, Any],
+    rcnn_test_cfg: Any,
+    rescale: bool = False,
+    activate_map: bool = False,
+) -> Tensor | None:
+    """The step around `_mmdet`, which would make float images and apply the threshold to those."""
+    threshold, (height, width) = rcnn_test_cfg.mask_thr_binary, img_meta["ori_shape"][:2]
+    if activate_map or not _takes(threshold, bboxes) or not _serves(mask_preds.detach(), bboxes.detach()):
+        return None
+    if bboxes.is_cpu and (bboxes[:, :2] == bboxes[:, 2:]).any():  # there, theirs spreads it over two pixels only
+        return None
+    factors = torch.tensor(img_meta["scale_factor"], dtype=bboxes.dtype, device="cpu")
+    if rescale:
+        bboxes /= factors.repeat(2).to(bboxes.device)  # the caller's boxes change, as they do in theirs
+    else:
+        width, height = (
+            round(float(side) * factor) for side, factor in zip((width, height), factors.tolist(), strict=True)
+        )
+    logits = (
+        mask_preds[:, 0]
+        if self.class_agnostic
+        else mask_preds.take_along_dim(labels.long()[:, None, None, None], 1)[:, 0]
+    )
+    return paste_masks(logits.sigmoid(), _with_flat_sides_spread(bboxes), (height, width), threshold=threshold)
 
 
 PASTING = (
@@ -65,4 +103,5 @@ PASTING = (
     ),
     *(Attribute(x, "paste_masks_in_image", _detectron2) for x in ("detectron2.layers", "detectron2.layers:mask_ops")),
     Attribute("mmdet.models.roi_heads.mask_heads:fcn_mask_head", "_do_paste_mask", _mmdet),
+    Attribute("mmdet.models.roi_heads.mask_heads:FCNMaskHead", "_predict_by_feat_single", _mmdet_head),
 )

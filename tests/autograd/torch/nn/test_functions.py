@@ -162,7 +162,8 @@ def before_and_after(ran, work, pastes=1):
     theirs = work()
     with tc.nn.replace_functions():
         ours = work()
-    assert ran.pop("paste_masks", 0) == pastes
+    count = ran.pop("paste_masks", 0)
+    assert count if pastes is None else count == pastes
     return ours, theirs
 
 
@@ -255,6 +256,27 @@ def test_mmdets_pasting(ran, skip_empty):
         assert ours[1] == theirs[1]
 
 
+@pytest.mark.parametrize(
+    ("first", "threshold", "pastes"), [(2, 0.5, 1), (2, 0.2, 10), (1, 0.5, 11)], ids=["whole", "low", "flat"]
+)
+@pytest.mark.parametrize(("rescale", "agnostic"), [(True, False), (False, True)])
+def test_an_mmdet_head_pastes_in_one_call_where_it_can(ran, rescale, agnostic, first, threshold, pastes):
+    head = importorskip("mmdet.models").FCNMaskHead(class_agnostic=agnostic)
+    config = importorskip("mmengine").ConfigDict(mask_thr_binary=threshold)
+    masks, boxes = predictions(12)
+    boxes[2:, 2:] += 1
+    logits, labels = torch.cat([masks.logit(1e-6), -masks.logit(1e-6)], 1)[first:], torch.arange(first, 12) % 2
+    image = {"ori_shape": (HEIGHT, WIDTH), "scale_factor": (1.1, 1.3)}
+
+    def work():
+        own = boxes[first:].clone()
+        return head._predict_by_feat_single(logits, own, labels, image, config, rescale), own
+
+    ours, theirs = before_and_after(ran, work, pastes)
+    assert ours[0].shape == theirs[0].shape and (ours[0] != theirs[0]).sum() <= 1 < theirs[0].sum()
+    assert torch.equal(ours[1], theirs[1])
+
+
 def few_differ(ours, theirs):
     """Untrained, a model's masks all lie near the threshold."""
     assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
@@ -283,7 +305,7 @@ def test_an_mmdet_mask_rcnn_predicts_alike(ran):
         with torch.no_grad():
             return model(images, [sample], mode="predict")[0].pred_instances.masks
 
-    few_differ(*before_and_after(ran, predicted, 20))
+    few_differ(*before_and_after(ran, predicted, None))
 
 
 def test_detectron2_copies_no_mask_for_each_proposal():
