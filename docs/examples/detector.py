@@ -61,7 +61,7 @@ def main() -> None:
         ours = tc.nn.replace_poolers(copy.deepcopy(theirs))  # the first of two lines that a user adds
 
         their_losses, their_gradients = step(theirs, image, target)
-        with tc.nn.replace_mask_targets():  # the second, which matters only to Mask R-CNN
+        with tc.nn.replace_functions():  # the second, which matters only to Mask R-CNN
             our_losses, our_gradients = step(ours, image, target)
         print(f"{kind.__name__:<20}{'torchvision':>16}{'tricaffe':>16}")
         for name, loss in their_losses.items():

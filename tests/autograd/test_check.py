@@ -45,7 +45,8 @@ def test_it_passes_and_names_each_path(framework, cases, monkeypatch, capsys):
     """JAX is slow to compile, and test_package.py runs all of its cases."""
     monkeypatch.setattr(_check, "CASES", cases)
     assert main([*ON_CPU, "--framework", framework]) == 0
-    assert rows(capsys) == [(case.op, "CPU loops" if "roi" in case.op else "formula", "ok") for case in cases]
+    wanted = [(case.op, "CPU loops" if re.search("roi|paste", case.op) else "formula", "ok") for case in cases]
+    assert rows(capsys) == wanted
 
 
 @pytest.mark.slow
