@@ -15,7 +15,7 @@ from tricaffe.torch._rounding import Rounding
 
 from .test_optim import DEVICE, SETTINGS, every_setting, lazy_or_not
 
-pytestmark = pytest.mark.oldest
+pytestmark = [pytest.mark.oldest, pytest.mark.gpu_check]
 
 
 def ones(*shape, dtype=torch.bfloat16):
