@@ -160,6 +160,7 @@ def test_a_scaler_and_a_skipped_step_change_no_bit(kind, options, lazy):
 
 @every_setting
 def test_a_dense_gradient_is_rounded_as_pytorch_does(kind, options):
+    options = options | {"fused": None}  # on a CPU, PyTorch 2.11's own fused SGD is wrong in bfloat16, and unrepeatable
     both = [getattr(library, kind)([ones(8, 8)], **options) for library in (tc.optim, torch.optim)]
     for grad in torch.randn(3, 8, 8, device=DEVICE).bfloat16():
         for optimizer in both:
