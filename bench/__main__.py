@@ -21,7 +21,7 @@ TABLE = store.ROOT / "ops" / "tuning.json"
 COMMANDS = {
     "run": "check and time the cases, and store the results",
     "report": "registers, spills, shared memory and access widths on sm_90; needs no GPU",
-    "overhead": "our Python time per call, without the launches; needs no GPU",
+    "overhead": "the host's time per call; without a GPU, Triton's launch is left out",
     "fingerprint": "a hash of what each row launches, to compare before and after an edit; needs no GPU",
     "memory": "the peak memory and time of a head's whole training step, beside Partial FC and the unfused losses",
     "fine-tuning": "how far small steps move float32 and bfloat16 centres",
@@ -95,7 +95,7 @@ def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
     from . import detector, fine_tuning, memory, overhead, serving
 
     if args.command == "overhead":
-        return overhead.rows()
+        return overhead.rows(args.device)
     if args.command == "memory":
         return memory.rows(memory.QUICK if args.quick else memory.FULL, args.device)
     if args.command == "fine-tuning":
@@ -116,7 +116,7 @@ def listing(args: argparse.Namespace) -> Iterator[Mapping[str, object]]:
 def adopt(path: Path) -> None:
     """Make a tuner's file part of the built-in table."""
     tuned, table = tuning_file.read(path), json.loads(TABLE.read_text())
-    for key, entry in tuned.entries.items():
+    for key, entry in tuning_file.checked(tuned.entries).items():
         if entry:
             section = table.setdefault(tuned.arch, {})
             section[key] = section.get(key, {}) | entry

@@ -77,6 +77,7 @@ class Rehearsed(Gpu):
     """It compiles for an H100, and runs in the interpreter."""
 
     device, cuda, tiny = "cpu", _StandIn(), True
+    sleep = staticmethod(create_autospec(Gpu.sleep))
 
     def machine(self) -> Machine:
         return Machine()

@@ -83,9 +83,11 @@ class Results:
         ):
             row = self.rows.get((case, "both", "tricaffe"))
             if row and store.clock(row) and (peer := self.best_peer(row)):
+                ours, theirs = ([_short(_ms(x)), _short(_ms(x, "wall"))] for x in (row, peer))
                 sentences.append(
-                    f"- {subject} takes {_short(_ms(row))} ms forward and backward. The fastest peer that was timed, "
-                    f"{PEERS[peer['by']]}, takes {_short(_ms(peer))} ms ({size}; {self.verdict(row)} kernels)."
+                    f"- {subject} takes {ours[0]} ms on the device, forward and backward, and {ours[1]} ms on the "
+                    f"wall, with Python. The fastest peer that was timed, {PEERS[peer['by']]}, takes {theirs[0]} and "
+                    f"{theirs[1]} ms ({size}; {self.verdict(row)} kernels)."
                 )
         opening, *figures = (textwrap.fill(text, 120, subsequent_indent="  ") for text in sentences)
         return "\n".join([opening, "", *figures]) if figures else self.status()
@@ -339,15 +341,22 @@ def _chart(gpu: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     items = gpu.headlines()[::-1]
-    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    figure = Figure(figsize=(8, 1.2 + 0.6 * len(items)), layout="constrained")
     axes = figure.subplots()
-    ratios = [_ms(peer) / _ms(row) for _, row, peer in items]
-    bars = axes.barh([label for label, _, _ in items], ratios, color="#2a6f97")
-    notes = [f"{r:.1f}× {PEERS[peer['by']]}" for r, (_, _, peer) in zip(ratios, items, strict=True)]
-    axes.bar_label(bars, notes, padding=4)
+    clocks: list[tuple[Clock, str, float, str]] = [
+        ("device", "on the device", 0.2, "#2a6f97"),
+        ("wall", "on the wall, with Python", -0.2, "#e09f3e"),
+    ]
+    for clock, name, shift, colour in clocks:
+        ratios = [_ms(peer, clock) / _ms(row, clock) for _, row, peer in items]
+        bars = axes.barh([place + shift for place in range(len(items))], ratios, 0.4, color=colour, label=name)
+        notes = [f"{r:.1f}× {PEERS[peer['by']]}" for r, (_, _, peer) in zip(ratios, items, strict=True)]
+        axes.bar_label(bars, notes, padding=4)
+    axes.set_yticks(range(len(items)), [label for label, _, _ in items])
     axes.axvline(1, color="0.3", linewidth=1, linestyle=":")
-    axes.set(xlim=(0, 1.3 * max(ratios, default=1)), xlabel="speed over the fastest peer that was timed")
-    axes.set_title(f"Forward and backward, device time, {gpu.head['hardware']}", fontsize=11)
+    axes.set(xlim=(0, 1.3 * axes.get_xlim()[1]), xlabel="speed over the fastest peer that was timed")
+    axes.set_title(f"Forward and backward, {gpu.head['hardware']}", fontsize=11)
+    axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110, metadata={"Software": None})
 

@@ -30,7 +30,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def array(xp: Framework, name: str, value: object) -> Tensor:
-    if not isinstance(value := unwrapped(value), xp.array_types):
+    if type(value) not in xp.array_types and not isinstance(value := unwrapped(value), xp.array_types):
         raise TypeError(f"{name} must be a {xp.array_name}, got {type(value).__name__}")
     return xp.accept(name, value)
 
@@ -65,7 +65,7 @@ def _kind(value: object) -> str:
 
 
 def real(name: str, value: Any) -> float:
-    if not is_real(value := number(value)):
+    if type(value) is not float and not is_real(value := number(value)):
         raise TypeError(f"{name} must be a real number, got {_kind(value)}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, got {value}")
@@ -73,7 +73,7 @@ def real(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
-    if not is_integer(value := number(value)):
+    if type(value) is not int and not is_integer(value := number(value)):
         raise TypeError(f"{name} must be an integer, got {_kind(value)}")
     return int(value)
 
@@ -84,7 +84,7 @@ def size(name: str, value: Any) -> int:
 
 
 def flag(name: str, value: object) -> bool:
-    if type(value := number(value)) is not bool:
+    if type(value) is not bool and type(value := number(value)) is not bool:
         raise TypeError(f"{name} must be a bool, got {value!r}")
     return value
 
@@ -113,9 +113,10 @@ def dtype(name: str, x: Array, allowed: Sequence[str] = FLOATS) -> None:
 
 def shape(name: str, x: Array, *expected: int | str) -> None:
     """A string stands for any size."""
-    if len(x.shape) != len(expected) or any(
-        not isinstance(want, str) and x.holds(want != got) for want, got in zip(expected, x.shape, strict=True)
-    ):
+    fits = len(x.shape) == len(expected)
+    for want, got in zip(expected, x.shape, strict=False):
+        fits = fits and (isinstance(want, str) or not x.holds(want != got))
+    if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, expected))}], got {list(x.shape)}")
 
 

@@ -14,6 +14,7 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from .launch import Machine, size
+from .launcher import Launcher
 from .primitive import ITEM_SIZE, AnyOptions, Array, Primitive
 
 _LOCK = threading.Lock()  # the interpreter keeps its state in globals, and JAX calls back from many threads
@@ -113,13 +114,12 @@ def run_on_numpy(
     inputs: Sequence[np.ndarray | None],
 ) -> None:
     """Fill `outputs` by the primitive's kernels."""
-    buffers = {slot: _Pointer(x) for slot, x in enumerate([*inputs, *outputs]) if x is not None}
-    described = {slot: Array(x.shape, x.dtype, x.stride(), slot) for slot, x in buffers.items()}
-    arrays = [described.get(slot) for slot in range(len(inputs) + len(outputs))]
+    buffers: list[Any] = [x if x is None else _Pointer(x) for x in (*inputs, *outputs)]
+    arrays = [x and Array(x.shape, x.dtype, x.stride(), slot) for slot, x in enumerate(buffers)]
     plan = primitive.plan(machine, options, tuple(arrays[len(inputs) :]), *arrays[: len(inputs)])
-    buffers |= {x.slot: _Pointer(_scratch(x)) for x in plan.scratch}
+    buffers += [_Pointer(_scratch(x)) for x in plan.scratch]
     for x in plan.zeroed:
         buffers[x.slot].array[...] = 0
     with mended():
         for launch in plan.launches:
-            launch.run(lambda x: buffers[x.slot])
+            Launcher(launch)(buffers)

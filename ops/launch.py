@@ -5,7 +5,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from operator import mul
 from typing import Any, NamedTuple
 
 from .primitive import Array, accumulator
@@ -47,8 +47,7 @@ class Varying(int):
     """An argument that differs between a plan's launches of one kernel. JAX compiles every other integer in."""
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     """One launch on a 1-D grid. An Array among `arguments`, alone or in a tuple, stands for its buffer."""
 
     kernel: Any
@@ -62,16 +61,9 @@ class Launch:
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": self.fuse_multiply_add}
 
-    @functools.cached_property
-    def _with_arrays(self) -> dict[str, Any]:
-        return {name: value for name, value in self.arguments.items() if _holds_arrays(value)}
-
     def bound(self, buffer: Callable[[Array], object]) -> dict[str, Any]:
         """The arguments, with `buffer(array)` in place of each Array."""
-        return self.arguments | {name: _resolved(value, buffer) for name, value in self._with_arrays.items()}
-
-    def run(self, buffer: Callable[[Array], object]) -> None:
-        self.kernel[(self.programs,)](**self.bound(buffer), **self.options())
+        return {name: _resolved(value, buffer) for name, value in self.arguments.items()}
 
 
 def _resolved(value: object, buffer: Callable[[Array], object]) -> object:
@@ -80,10 +72,6 @@ def _resolved(value: object, buffer: Callable[[Array], object]) -> object:
     if not isinstance(value, tuple):
         return value
     return getattr(value, "_make", tuple)([_resolved(item, buffer) for item in value])
-
-
-def _holds_arrays(value: object) -> bool:
-    return isinstance(value, Array) or (isinstance(value, tuple) and any(map(_holds_arrays, value)))
 
 
 class Plan:
@@ -116,7 +104,7 @@ class Plan:
             most = machine.most_programs(launch.warps)
             for first in range(0, launch.programs, most):
                 arguments = launch.arguments | {"first_program": Varying(first) if launch.programs > most else None}
-                self.add(replace(launch, programs=min(most, launch.programs - first), arguments=arguments))
+                self.launches.append(Launch(launch.kernel, min(most, launch.programs - first), arguments, *launch[3:]))
         return self
 
 
@@ -139,15 +127,11 @@ def size(x: Array) -> int:
 
 
 def contiguous(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def needs_wide_offsets(arrays: Iterable[Array | None]) -> bool:
-    return any(
-        max(size(x), sum((n - 1) * step for n, step in zip(x.shape, x.strides, strict=True))) > INT32_REACH
-        for x in arrays
-        if x is not None
-    )
+    return any(x and max(size(x), sum(map(mul, x.shape, x.strides)) - sum(x.strides)) > INT32_REACH for x in arrays)
 
 
 def walk(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int, int], ...]:

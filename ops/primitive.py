@@ -16,7 +16,6 @@ Extent = Annotated[int, "symbolic"]
 Holds = Callable[[Any], bool]
 """Decides a comparison of sizes. If they depend on data it says False, and the op checks again when it runs."""
 OwnOptions = TypeVar("OwnOptions")
-MOST_PLANS = 1024
 FLOAT32_MAX = (2 - 2.0**-23) * 2.0**127
 
 ITEM_SIZE = {
@@ -34,7 +33,7 @@ class Array(NamedTuple):
     dtype: str
     strides: tuple[int, ...] = ()
     slot: int = -1  # place among a call's buffers: inputs, then outputs, then scratch
-    on_host: bool = False  # a 0-d CPU array beside GPU arrays: it reaches the kernel as its float64 `float_parts`
+    on_host: bool = False  # a 0-d CPU array: it reaches the kernel as its float64 `float_parts`
     holds: Holds = bool  # for its sizes
 
 
@@ -135,7 +134,11 @@ class Primitive:
         return len(self.returns) > 1 or self.returns[0].endswith("[]")
 
     def to_verify(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return [x for i, x in enumerate(inputs) if self.input_name(i) in self.verified]
+        return [inputs[place] for place in self._verified_places]
+
+    @functools.cached_property
+    def _verified_places(self) -> list[int]:
+        return [place for place in range(len(self.inputs)) if self.input_name(place) in self.verified]
 
     def kept(
         self, options: AnyOptions, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
@@ -144,6 +147,8 @@ class Primitive:
         if self.drops_last and self.drops_last(options):
             count = len(self.inputs) - 1
             inputs = (*inputs[:count], *(None,) * (len(inputs) - count))
+        if not self.kept_outputs:
+            return inputs, {}
         return inputs, {name: x for name, x in zip(self.returns, outputs, strict=False) if name in self.kept_outputs}
 
     def batched(
@@ -164,12 +169,6 @@ class Primitive:
 
         return xp.loop(one, [x for x, b in pairs if b])
 
-    @functools.lru_cache(MOST_PLANS)  # noqa: B019  (primitives live for good)
-    def known_outputs(self, *args: Hashable) -> Sequence[Output]:
-        """`outputs`, for sizes that are not symbolic."""
-        return self.outputs(*args)
-
-    @functools.lru_cache(MOST_PLANS)  # noqa: B019
     def plan(self, machine: Hashable, *args: Hashable) -> Any:
         """(machine, options, outputs, *inputs) -> Plan. Triton is first imported here."""
         try:

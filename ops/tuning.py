@@ -1,14 +1,14 @@
 """Block sizes and warps, from the table in tuning.json and the user's file. No call of an op ever tunes."""
 
+import functools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from importlib import resources
 
 from .launch import Machine
-from .primitive import Primitive
-from .tuning_file import VARIABLE, Entries, named_by_user
+from .tuning_file import VARIABLE, Entries, entries_named_by_user, named_by_user
 
 TABLE: dict[str, Entries] = json.loads(resources.files(__package__).joinpath("tuning.json").read_text())
 
@@ -27,6 +27,7 @@ VARIANTS = {
     "loss_centres": (*_OPERANDS, "copied"),
 }
 _overrides: Entries = {}
+_edition = object()  # of the overrides
 
 
 def _check(entries: Entries) -> None:
@@ -44,15 +45,23 @@ for _section in TABLE.values():
 
 def settings(machine: Machine, kernel: str, variant: str | int | None = None) -> dict[str, int]:
     """The defaults, then the family's, the architecture's and the user's entries. "kernel/variant" refines "kernel"."""
-    key = kernel if variant is None else f"{kernel}/{variant}"
+    return dict(_settings(machine.arch, kernel, kernel if variant is None else f"{kernel}/{variant}", in_force()))
+
+
+@functools.lru_cache(256)
+def _settings(arch: str, kernel: str, key: str, _: Hashable) -> dict[str, int]:
     _check({key: {}})
-    family = machine.arch[:4]  # "gfx9" is AMD's CDNA, and "gfx1" its RDNA
+    family = arch[:4]  # "gfx9" is AMD's CDNA, and "gfx1" its RDNA
     found: dict[str, int] = {}
-    tuned = named_by_user()
-    own = tuned.entries if tuned and tuned.arch == machine.arch else {}
-    for section in (TABLE["default"], TABLE.get(family, {}), TABLE.get(machine.arch, {}), own, _overrides):
+    own = entries_named_by_user(arch)
+    for section in (TABLE["default"], TABLE.get(family, {}), TABLE.get(arch, {}), own, _overrides):
         found |= section.get(kernel, {}) | section.get(key, {})
     return found
+
+
+def in_force() -> Hashable:
+    """It changes whenever `settings` may."""
+    return os.environ.get(VARIABLE), _edition
 
 
 def table_in_use(arch: str) -> str:
@@ -68,13 +77,12 @@ def table_in_use(arch: str) -> str:
 @contextmanager
 def overridden(entries: Entries) -> Iterator[None]:
     """Try other entries, for the tuner and the tests."""
-    global _overrides
+    global _overrides, _edition
     _check(entries)
     before = _overrides
     _overrides = before | {key: before.get(key, {}) | fields for key, fields in entries.items()}
-    Primitive.plan.cache_clear()
+    _edition = object()
     try:
         yield
     finally:
-        _overrides = before
-        Primitive.plan.cache_clear()
+        _overrides, _edition = before, object()

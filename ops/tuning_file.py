@@ -3,6 +3,8 @@
 import functools
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,18 +22,23 @@ class Tuned(NamedTuple):
 
 
 def read(path: Path) -> Tuned:
-    """Only the tuner's own candidates are known to keep every promise, so any other entry raises `ValueError`."""
-    content = json.loads(path.read_text())
+    """The entries are not yet looked at: another architecture's may be of another release. `checked` does that."""
+    content = json.loads(path.read_bytes())  # which takes UTF-8, UTF-16 and UTF-32, with or without a BOM
     if not isinstance(content, dict) or content.keys() != set(Tuned._fields):
         raise ValueError(f"expected a JSON object with the keys {', '.join(Tuned._fields)}")
     tuned = Tuned(**content)
     if not (all(isinstance(text, str) for text in tuned[:3]) and isinstance(tuned.entries, dict)):
         raise ValueError("expected strings for arch, hardware and versions, and an object for entries")
-    for key, entry in tuned.entries.items():
+    return tuned
+
+
+def checked(entries: Entries) -> Entries:
+    """Only the tuner's own candidates are known to keep every promise, so any other entry raises `ValueError`."""
+    for key, entry in entries.items():
         known = key in SEARCHES and entry in ({}, *SEARCHES[key].candidates)
         if not known or any(type(value) is not int for value in entry.values()):
             raise ValueError(f'"{key}": {json.dumps(entry)} is not among this release\'s candidates')
-    return tuned
+    return entries
 
 
 def formatted(content: dict[str, str | Entries]) -> str:
@@ -54,14 +61,32 @@ def write(path: Path, tuned: Tuned) -> None:
 
 
 def named_by_user() -> Tuned | None:
-    name = os.environ.get(VARIABLE)
-    return _read_once(name) if name else None
+    """This makes the variable an absolute path, so that it names the same file after a `chdir`, and in a worker."""
+    if not (name := os.environ.get(VARIABLE)):
+        return None
+    with _blamed(name):
+        tuned = _read_once(path := os.path.abspath(os.path.expanduser(name)))
+    if path != name:
+        os.environ[VARIABLE] = path
+    return tuned
+
+
+def entries_named_by_user(arch: str) -> Entries:
+    if (tuned := named_by_user()) is None or tuned.arch != arch:
+        return {}
+    with _blamed(os.environ[VARIABLE]):
+        return checked(tuned.entries)
 
 
 @functools.cache
-def _read_once(name: str) -> Tuned:
+def _read_once(path: str) -> Tuned:
+    return read(Path(path))
+
+
+@contextmanager
+def _blamed(name: str) -> Iterator[None]:
     try:
-        return read(Path(name))
+        yield
     except (OSError, ValueError) as error:
         raise ValueError(
             f"{VARIABLE}={name} cannot be used: {error}. Unset it, or write a new file with `python -m tricaffe tune`"

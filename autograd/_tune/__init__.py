@@ -17,17 +17,15 @@ from tricaffe.ops import tuning_file
 from tricaffe.ops.launch import interpreting
 from tricaffe.ops.searches import SEARCHES, Search
 from tricaffe.ops.tuning_file import Entries, Tuned
+from tricaffe.torch._private import TunerNames
 
-from . import judge, workloads
+from . import judge, saving, workloads
 from .gpu import Gpu
 from .processes import Worker, compilers
+from .saving import RefusedError
 
 Result = TypeVar("Result")
 NOISE = 0.02  # a candidate must beat the built-in entry by this share of its time on the GPU
-
-
-class RefusedError(Exception):
-    """Tuning cannot start."""
 
 
 def chosen(pattern: str) -> list[Search]:
@@ -44,19 +42,6 @@ def cases_of(search: Search) -> list[str]:
     return [name for name in workloads.by_name(False) if re.search(search.cases, name)]
 
 
-def _earlier(path: Path, arch: str) -> Entries:
-    """A file that is there keeps the entries that are not tuned again. One that we cannot add to is left alone."""
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
-        return {}
-    try:
-        earlier = tuning_file.read(path)
-    except (OSError, ValueError) as error:
-        raise RefusedError(f"cannot add to {path}: {error}. Delete it, or choose another --output") from error
-    if earlier.arch != arch:
-        raise RefusedError(f"{path} is for {earlier.arch}, and this GPU is {arch}. Choose another --output")
-    return earlier.entries
-
-
 def _compile_ahead(gpu: Gpu, searches: Sequence[Search]) -> None:
     """Side by side, and before anything is timed. A failure here shows again when its candidate runs."""
     jobs: list[tuple[str, Entries]] = [(name, {}) for name in {name for x in searches for name in cases_of(x)}]
@@ -66,6 +51,11 @@ def _compile_ahead(gpu: Gpu, searches: Sequence[Search]) -> None:
         futures = [pool.submit(judge.compile_ahead, name, gpu.tiny, machine, entries) for name, entries in jobs]
         for _ in tqdm(as_completed(futures), "compiling", len(futures), leave=False, disable=None):
             pass
+
+
+def timing_worker() -> Worker:
+    """Some containers turn TF32 on for everyone, which no float32 check would pass."""
+    return Worker(TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="0", TRICAFFE_CHECK="0")
 
 
 class _Tuner:
@@ -133,21 +123,21 @@ def tune(pattern: str, path: Path | None, gpu: Gpu) -> bool:
         raise RefusedError("tuning needs an NVIDIA or AMD GPU, and PyTorch sees none")
     if interpreting() and not gpu.tiny:
         raise RefusedError("tuning times compiled kernels, so unset TRITON_INTERPRET")
+    if None in TunerNames():
+        raise RefusedError(
+            f"tuning needs private names that PyTorch {torch.__version__} lacks; a later tricaffe may not"
+        )
     import triton
 
     arch = gpu.machine().arch
-    path = path or Path(f"tricaffe-{arch}.json")
+    path = (path or Path(f"tricaffe-{arch}.json")).expanduser()
     versions = f"tricaffe {tricaffe.__version__}, torch {torch.__version__}, triton {triton.__version__}"
-    tuned, failed = Tuned(arch, gpu.cuda.get_device_name(), versions, _earlier(path, arch)), []
-    try:
-        tuning_file.write(path, tuned)
-    except OSError as error:
-        raise RefusedError(f"cannot write {path}: {error.strerror}") from error
+    tuned, failed = Tuned(arch, gpu.cuda.get_device_name(), versions, {}), []
+    entries = saving.add(path, tuned)
     print(f"Tuning for {tuned.hardware} ({arch}). Each result is saved in {path} as it comes.", flush=True)
     _compile_ahead(gpu, searches)
-    # Some containers turn TF32 on for everyone, which no float32 check would pass.
-    with Worker(TORCH_ALLOW_TF32_CUBLAS_OVERRIDE="0", TRICAFFE_CHECK="0") as worker:
-        tuner = _Tuner(gpu, worker, tuned.entries)
+    with timing_worker() as worker:
+        tuner = _Tuner(gpu, worker, entries)
         with tqdm(
             desc="timing", total=sum(1 + len(x.candidates) for x in searches), leave=False, disable=None
         ) as progress:
@@ -155,8 +145,8 @@ def tune(pattern: str, path: Path | None, gpu: Gpu) -> bool:
                 if (winner := tuner.best(search, progress)) is None:
                     failed.append(search.key)
                     continue
-                tuned.entries[search.key] = winner
-                tuning_file.write(path, tuned)
+                entries[search.key] = winner
+                saving.add(path, tuned._replace(entries={search.key: winner}))
                 tqdm.write(f"{search.key}: {winner or 'as built in'}")
         table = tuner.report(searches)
     print(f"\n{tuned.hardware} ({arch}); {versions}. Microseconds on the GPU, on a cold cache:\n\n{table}\n")

@@ -9,6 +9,7 @@ import torch
 
 from tricaffe.ops.launch import Machine
 from tricaffe.torch._executor import machine_of
+from tricaffe.torch._private import TunerNames
 
 Work = Callable[[], object]
 CYCLES_PER_SECOND = 2e9
@@ -29,6 +30,7 @@ class Gpu:
 
     device = "cuda"
     cuda: Any = torch.cuda
+    sleep: Any = staticmethod(TunerNames().sleep)
     tiny = False  # whether workloads shrink, and are timed once
 
     def machine(self) -> Machine:
@@ -38,7 +40,7 @@ class Gpu:
         """Seconds on a cold cache. The GPU idles for `head_start`, so that Python's time is not counted."""
         events = [[self.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
         for start, end in events:
-            self.cuda._sleep(int(head_start * CYCLES_PER_SECOND))
+            self.sleep(int(head_start * CYCLES_PER_SECOND))
             cool(self.device, 0 if self.tiny else 256)
             start.record()
             work()

@@ -5,8 +5,7 @@ import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
-from unittest.mock import patch
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,9 +14,12 @@ import tricaffe.torch as tc
 from tricaffe.ops import tuning
 from tricaffe.ops.launch import Machine
 from tricaffe.ops.tuning_file import Entries
-from tricaffe.torch import _executor
+from tricaffe.torch._buffers import unfilled
+from tricaffe.torch._executor import Prepared, path_of, path_without_kernels
+from tricaffe.torch._framework import Inputs
 
 from . import workloads
+from .calls import intercepted
 from .gpu import Gpu
 from .trial import TOLERANCE, Trial, WrongResultError, in_float32, launches
 
@@ -54,6 +56,18 @@ def _worst_error(result: Tensor, expected: Tensor) -> float:
     return (gaps / sizes.clamp(min=max(sizes.max().item() / 50, 1e-30))).max().item()
 
 
+def _without_kernels(call: Prepared, inputs: Inputs) -> list[Tensor]:
+    """Not in the interpreter either."""
+    return call.run_on(path_without_kernels(call.primitive, call.device), inputs)
+
+
+def _poisoned(call: Prepared, inputs: Inputs) -> list[Tensor]:
+    results = unfilled(call.results, call.device)
+    for x in results:
+        x.fill_(math.nan if x.is_floating_point() else x.dtype == torch.bool)
+    return call.run_on(path_of(call.primitive, call.device), inputs, results)
+
+
 class _Judge:
     def __init__(self, gpu: Gpu, name: str) -> None:
         self.gpu, self.trial = gpu, Trial(workloads.by_name(gpu.tiny)[name], gpu.device)
@@ -64,19 +78,13 @@ class _Judge:
         """From the CPU, where no kernel runs."""
         trial = self.trial
         inputs = in_float32([x.cpu() for x in trial.inputs])
-        with patch.object(_executor, "_launches_kernels", lambda device: False):  # not in the interpreter either
+        with intercepted(_without_kernels):
             results = trial.with_gradients(trial.ours(*inputs), inputs[: len(trial.leaves)])
         return [x.to(self.gpu.device) for x in results]
 
     def repeated(self, function: Callable[..., workloads.Array]) -> list[Tensor]:
         """Every tuned kernel is deterministic, so a bit that moves is a race. An entry that is not written is NaN."""
-        allocate = _executor._allocate
-
-        def poisoned(*arguments: Any, **keywords: Any) -> Tensor:
-            x = allocate(*arguments, **keywords)
-            return x.fill_(math.nan if x.is_floating_point() else x.dtype == torch.bool)
-
-        with patch.object(_executor, "_allocate", poisoned):
+        with intercepted(_poisoned):
             results = self.trial.both(function)
             if any(x.isnan().any() for x in results):
                 raise WrongResultError(f"{self.trial.case.name}: the result holds NaN")

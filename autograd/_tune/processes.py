@@ -1,23 +1,40 @@
 """Worker processes. They start afresh, since a fork cannot use a GPU, and Triton picks its mode as it is imported."""
 
 import contextlib
-import multiprocessing
+import functools
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import TypeVar
+from multiprocessing.context import SpawnContext, SpawnProcess
+from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 MOST_COMPILERS = 16  # each takes about a gigabyte
 
 
-def _set(environment: dict[str, str]) -> None:
-    os.environ.update(environment)
+class _Process(SpawnProcess):
+    """It has its `environment` from its first instruction, since PyTorch reads some variables as it is imported."""
+
+    def __init__(self, environment: dict[str, str], **options: Any) -> None:
+        super().__init__(**options)
+        self.environment = environment
+
+    def start(self) -> None:
+        before = {name: os.environ[name] for name in self.environment if name in os.environ}
+        os.environ.update(self.environment)  # `multiprocessing` takes no environment but ours
+        try:
+            super().start()
+        finally:
+            for name in self.environment:
+                del os.environ[name]
+            os.environ.update(before)
 
 
 @contextlib.contextmanager
 def workers(count: int, **environment: str) -> Iterator[ProcessPoolExecutor]:
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _set, (environment,))
+    context: Any = SpawnContext()
+    context.Process = functools.partial(_Process, environment)
+    pool = ProcessPoolExecutor(count, context)
     try:
         yield pool
     except BaseException:

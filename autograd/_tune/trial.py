@@ -2,18 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 import tricaffe.torch as tc
 from tricaffe.ops.launch import Launch, Machine
-from tricaffe.ops.registry import PRIMITIVES
-from tricaffe.torch._executor import plan_of
-from tricaffe.torch._framework import XP
 
+from .calls import planned
 from .gpu import Work
 from .workloads import Array, Workload
 
@@ -82,20 +78,6 @@ class Trial:
 
 def in_float32(inputs: Sequence[Tensor]) -> list[Tensor]:
     return [x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
-
-
-def planned(work: Work, machine: Machine) -> list[Launch]:
-    """The launches that `work`, which uses meta tensors, would make on `machine`."""
-    found, call = [], XP.call
-
-    def record(name: str, inputs: Sequence[Any], options: Any) -> Any:
-        results = call(name, inputs, options)
-        found.extend(plan_of(PRIMITIVES[name], machine, options, results, inputs).launches)
-        return results
-
-    with patch.object(XP, "call", record):
-        work()
-    return found
 
 
 def launches(case: Workload, machine: Machine, direction: str = "both") -> list[Launch]:

@@ -221,10 +221,10 @@ def margin_cross_entropy(
         >>> round(float(loss), 2)
         11.88
     """
-    options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction)
+    options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction, "", return_stats)
     inputs = loss_spec.inputs(XP, embeddings, weight, labels, margin_spec.Values(margin, cos_margin, scale))
     rule = whole.rule(inter_top_k, inter_margin, inter_filter, curriculum)
-    return whole.loss(XP, inputs, options, rule, reduction, return_stats)
+    return whole.loss(XP, inputs, options, rule, reduction)
 
 
 def cosine_top_k(

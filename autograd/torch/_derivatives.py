@@ -16,11 +16,12 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from tricaffe.ops.portable import as_ops
-from tricaffe.ops.primitive import AnyOptions, Call, Primitive
+from tricaffe.ops.portable import SWITCH, as_ops
+from tricaffe.ops.primitive import AnyOptions, Array, Call, Primitive
 
-from ._framework import XP, Caller, Inputs, describe
-from ._private import ForwardMode
+from ._executor import Prepared, prepared
+from ._framework import DTYPES, XP, Caller, Inputs, describe
+from ._private import ForwardMode, leads_to_default_kernel
 from ._schema import Schema
 
 FORWARD = ForwardMode()
@@ -32,35 +33,41 @@ if not HAS_FORWARD_MODE:
 
 @dataclass
 class _Job:
-    """A call, less its inputs."""
+    """A call, less its inputs. `Prepared` has these attributes too."""
 
     primitive: Primitive
     options: AnyOptions
+    arrays: Sequence[Array | None]
     run: Callable[[Inputs], Sequence[Tensor]]
 
 
-def _save(ctx: Any, primitive: Primitive, options: AnyOptions, inputs: Inputs, outputs: Sequence[Tensor]) -> Inputs:
+def _described(inputs: Inputs) -> list[Array | None]:
+    return [None if x is None else describe(x) for x in inputs]
+
+
+def _save(ctx: Any, call: tuple[Primitive, AnyOptions, Sequence[Any]], inputs: Inputs, outputs: Inputs) -> Inputs:
+    """`call` is a job without its `run`, which may hold the inputs."""
+    primitive, options, _ = ctx.call = call
     kept_inputs, kept_outputs = primitive.kept(options, inputs, outputs)
-    ctx.primitive, ctx.options, ctx.arrays = primitive, options, [None if x is None else describe(x) for x in inputs]
+    saved = *kept_inputs, *kept_outputs.values()
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*kept_inputs, *kept_outputs.values())
-    return *kept_inputs, *kept_outputs.values()
+    ctx.save_for_backward(*saved)
+    return saved
 
 
 def _call(ctx: Any, saved: Inputs) -> Call[AnyOptions]:
-    count = len(ctx.arrays)
-    return Call(
-        ctx.arrays, saved[:count], dict(zip(ctx.primitive.kept_outputs, saved[count:], strict=False)), ctx.options
-    )
+    primitive, options, arrays = ctx.call
+    count = len(arrays)
+    return Call(arrays, saved[:count], dict(zip(primitive.kept_outputs, saved[count:], strict=False)), options)
 
 
 def _gradients(ctx: Any, needs: Sequence[bool], grads: Inputs) -> Inputs:
     """Autograd itself casts each to its input's type, and moves a scalar's to its device."""
-    if all(grad is None for grad in grads):
+    if not [grad for grad in grads if grad is not None]:
         return [None] * len(needs)
     call = _call(ctx, ctx.saved_tensors)  # which may repeat a checkpointed forward
-    with as_ops():
-        results = ctx.primitive.vjp(XP, call, needs, *grads)
+    vjp = as_ops()(ctx.call[0].vjp) if SWITCH.on else ctx.call[0].vjp
+    results = vjp(XP, call, needs, *grads)
     return [x if need else None for x, need in zip(results, needs, strict=True)]
 
 
@@ -68,10 +75,11 @@ class _BothModes:
     """The methods of an autograd function."""
 
     @staticmethod
-    def forward(ctx: Any, job: _Job, *inputs: Tensor | None) -> tuple[Tensor, ...]:
-        outputs = job.run(inputs)
-        ctx.save_for_forward(*_save(ctx, job.primitive, job.options, inputs, outputs))
-        ctx.results = [(x.shape, x.dtype, x.device) for x in outputs]
+    def forward(ctx: Any, job: _Job | Prepared, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        with FORWARD.below_autograd():
+            outputs = job.run(inputs)
+        ctx.save_for_forward(*_save(ctx, (job.primitive, job.options, job.arrays), inputs, outputs))
+        ctx.device = outputs[0].device
         return tuple(outputs)
 
     @staticmethod
@@ -80,36 +88,40 @@ class _BothModes:
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Inputs:
-        if ctx.primitive.jvp is None:
-            raise NotImplementedError(f"tricaffe::{ctx.primitive.name} has no forward-mode derivative")
+        primitive, options, arrays = ctx.call
+        if primitive.jvp is None:
+            raise NotImplementedError(f"tricaffe::{primitive.name} has no forward-mode derivative")
+        outputs = [(x.shape, DTYPES[x.dtype]) for x in primitive.outputs(options, *arrays)]
         # Forward mode stays on for outer `torch.func` levels, so this level's tangents must be taken off.
         with FORWARD.set_enabled(True):
             saved = [None if x is None else unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
-            results = [*ctx.primitive.jvp(XP, _call(ctx, saved), *tangents), *[None] * len(ctx.results)]
+            results = [*primitive.jvp(XP, _call(ctx, saved), *tangents), *[None] * len(outputs)]
             return tuple(
-                (torch.zeros(shape, dtype=dtype, device=device) if x is None else x.to(dtype))
+                (torch.zeros(shape, dtype=dtype, device=ctx.device) if x is None else x.to(dtype))
                 if dtype.is_floating_point
                 else None
-                for x, (shape, dtype, device) in zip(results, ctx.results, strict=False)
+                for x, (shape, dtype) in zip(results, outputs, strict=False)
             )
 
 
 def _register_both_modes(library: torch.library.Library, op: Any, schema: Schema) -> None:
-    primitive = schema.primitive
+    primitive, name = schema.primitive, op.name()
     # Its name is that of the node in autograd's messages.
     function: Any = type(f"{primitive.name}_", (_BothModes, FORWARD.Function), {})
 
     def kernel(keys: Any, *arguments: Any) -> Any:
+        inputs, options = schema.inputs(arguments), schema.options(arguments)
+        if leads_to_default_kernel(name, keys):  # so a second dispatch would only convert the arguments again
+            return schema.result(function.apply(prepared(primitive, inputs, options), *inputs))
         reverse, forward = torch.is_grad_enabled(), FORWARD.is_enabled()
 
         def redispatch(_: Inputs) -> Sequence[Tensor]:
             # A function's forward turns both modes off, but outer `torch.func` levels still need them.
-            with torch.set_grad_enabled(reverse), FORWARD.set_enabled(forward), FORWARD.below_autograd():
+            with torch.set_grad_enabled(reverse), FORWARD.set_enabled(forward):
                 return schema.outputs(op.redispatch(keys & FORWARD.keys_below_autograd, *arguments))
 
         with FORWARD.allow_function():
-            job = _Job(primitive, schema.options(arguments), redispatch)
-            return schema.result(function.apply(job, *schema.inputs(arguments)))
+            return schema.result(function.apply(_Job(primitive, options, _described(inputs), redispatch), *inputs))
 
     library.impl(primitive.name, kernel, "Autograd", with_keyset=True)
 
@@ -126,7 +138,7 @@ class _ReverseMode(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         job, *tensors = inputs
-        _save(ctx, job.primitive, job.options, tensors, output)
+        _save(ctx, (job.primitive, job.options, _described(tensors)), tensors, output)
 
     backward = staticmethod(_BothModes.backward)
 
@@ -137,12 +149,13 @@ class _ReverseMode(torch.autograd.Function):
 
 def _register_reverse_mode(library: torch.library.Library, op: Any, schema: Schema) -> None:
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _save(ctx, schema.primitive, schema.options(inputs), schema.inputs(inputs), schema.outputs(output))
+        tensors = schema.inputs(inputs)
+        _save(ctx, (schema.primitive, schema.options(inputs), _described(tensors)), tensors, schema.outputs(output))
 
     def backward(ctx: Any, result: Any) -> tuple[Any, ...]:
         grads = _gradients(ctx, schema.inputs(ctx.needs_input_grad), schema.outputs(result))
         # PyTorch takes an empty option for a list of tensors.
-        pairs = zip(schema.arguments(grads, ctx.options), ctx.needs_input_grad, strict=False)
+        pairs = zip(schema.arguments(grads, ctx.call[1]), ctx.needs_input_grad, strict=False)
         return tuple(x if need else [] if need == [] else None for x, need in pairs)
 
     torch.library.register_autograd(op, backward, setup_context=setup_context, lib=library)
@@ -166,7 +179,8 @@ def register(library: torch.library.Library, op: Any, schema: Schema) -> Caller:
     def call_in_reverse_mode(inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
         if torch.compiler.is_compiling() or all(x is None or torch.func.debug_unwrap(x) is x for x in inputs):
             return call(inputs, options)
-        return _ReverseMode.apply(_Job(schema.primitive, options, functools.partial(call, options=options)), *inputs)
+        job = _Job(schema.primitive, options, (), functools.partial(call, options=options))
+        return _ReverseMode.apply(job, *inputs)
 
     (_register_both_modes if HAS_FORWARD_MODE else _register_reverse_mode)(library, op, schema)
     return call if HAS_FORWARD_MODE else call_in_reverse_mode

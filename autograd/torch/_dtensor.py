@@ -47,7 +47,10 @@ def is_dtensor(x: object) -> bool:
 
 
 def among(inputs: Inputs) -> bool:
-    return any(is_dtensor(x) for x in inputs)
+    for x in inputs:  # noqa: SIM110  (every call pays for this, and a generator takes four times as long)
+        if x is not None and hasattr(x, "device_mesh") and isinstance(x, Tensor):
+            return True
+    return False
 
 
 def call(xp: Framework, name: str, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
@@ -84,7 +87,9 @@ def locally(
     shapes: Sequence[Sequence[int]] = (),
 ) -> Sequence[Tensor]:
     """`function` of the inputs' local tensors. To keep the data split along `axes`, give the results' `shapes`."""
-    if not HAS_SECOND_DERIVATIVES and not torch.compiler.is_compiling() and among(inputs):
+    if not among(inputs):
+        return function(*inputs)
+    if not HAS_SECOND_DERIVATIVES and not torch.compiler.is_compiling():
         function = functools.partial(_once_differentiable, function)
     if not is_dtensor(inputs[data]):
         return function(*[_for_own_call(x) if is_dtensor(x) else x for x in inputs])

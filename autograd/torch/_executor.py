@@ -1,95 +1,80 @@
-"""Run a primitive on real tensors."""
+"""Run a primitive on real tensors. What follows from a call's shapes is worked out once, and kept."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import functools
+from collections.abc import Hashable, Sequence
 from importlib import import_module
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tricaffe.ops import host
+from tricaffe.ops import host, tuning
 from tricaffe.ops.checks import value_checks_on
 from tricaffe.ops.launch import Machine, Plan, contiguous, float_parts, interpreting
 from tricaffe.ops.primitive import AnyOptions, Array, Output, Primitive
 
 from ._arrays import InOp, without_autocast
-from ._framework import DTYPES, XP, Inputs, describe, scalar_type
+from ._buffers import allocate, laid_out, unfilled
+from ._framework import XP, Inputs, describe, scalar_type, type_name
+
+MOST_CALLS = 1024
+Facts = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+"""Of an input: its shape, strides, type and device, and its address modulo 16, on which Triton specialises."""
 
 
 def common_device(primitive: Primitive, inputs: Inputs) -> torch.device:
-    """As in PyTorch's own ops, a 0-d CPU tensor goes with any device."""
-    named = [(primitive.input_name(i), x) for i, x in enumerate(inputs) if x is not None]
-    placed = [(name, x) for name, x in named if not (name in primitive.scalars and x.is_cpu and x.ndim == 0)]
-    first, device = placed[0][0], placed[0][1].device
-    for name, x in placed:
-        if x.device != device:
-            name = dict(primitive.shown).get(name, name)
-            raise ValueError(f"{first} and {name} must be on one device, got {device} and {x.device}")
-    return device
+    return _placed(primitive, [x if x is None else (x.device, x.ndim) for x in inputs])[0]
 
 
-def _describe_all(tensors: Inputs, device: torch.device) -> list[Array | None]:
-    return [None if x is None else describe(x, slot, x.device != device) for slot, x in enumerate(tensors)]
-
-
-def layout_of(output: Output) -> torch.memory_format:
-    if not output.channels_last:
-        return torch.contiguous_format
-    return torch.channels_last if len(output.shape) == 4 else torch.channels_last_3d
-
-
-def _allocate(output: Output, inputs: Inputs, device: torch.device) -> Tensor:
-    if output.like is not None and (model := inputs[output.like]) is not None:
-        return torch.empty_like(model, dtype=DTYPES[output.dtype], device=device)
-    return torch.empty(output.shape, dtype=DTYPES[output.dtype], device=device, memory_format=layout_of(output))
-
-
-def _unfilled(empty: Callable[..., Tensor], device: torch.device) -> Tensor:
-    """In deterministic mode PyTorch fills a new tensor with NaN, but not a new storage. We write all that is read."""
-    if not torch.are_deterministic_algorithms_enabled():
-        return empty(device=device)
-    model = empty(device="meta")
-    storage = torch.UntypedStorage(model.untyped_storage().nbytes(), device=device)
-    return model.new_empty(0, device=device).set_(storage, 0, model.shape, model.stride())
+def _placed(primitive: Primitive, inputs: Sequence[tuple[torch.device, int] | None]) -> tuple[torch.device, list[int]]:
+    """From each input's device and rank: the call's device, and the slots of 0-d CPU tensors, which go with any."""
+    on_host, device, first = [], None, 0
+    for slot, x in enumerate(inputs):
+        if x is None:
+            continue
+        if not x[1] and primitive.input_name(slot) in primitive.scalars and x[0].type == "cpu":
+            on_host.append(slot)
+        elif device is None:
+            device, first = x[0], slot
+        elif x[0] != device:
+            name = dict(primitive.shown).get(name := primitive.input_name(slot), name)
+            raise ValueError(f"{primitive.input_name(first)} and {name} must be on one device, got {device} and {x[0]}")
+    assert device is not None
+    return device, on_host
 
 
 def empty_outputs(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> list[Tensor]:
     """The op's fake kernel."""
-    device = common_device(primitive, inputs)
-    return [_allocate(x, inputs, device) for x in primitive.outputs(options, *_describe_all(inputs, device))]
+    device, arrays = common_device(primitive, inputs), [x if x is None else describe(x) for x in inputs]
+    return [allocate(x, inputs, device) for x in primitive.outputs(options, *arrays)]
+
+
+@functools.cache
+def _hardware(device: torch.device) -> tuple[str, int]:
+    if device.type != "cuda":
+        return "interpreter", 2
+    gpu = torch.cuda.get_device_properties(device)
+    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return arch, gpu.multi_processor_count
 
 
 def machine_of(device: torch.device) -> Machine:
     switches = torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if device.type != "cuda":
-        return Machine("interpreter", 2, *switches)
-    gpu = torch.cuda.get_device_properties(device)
-    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return Machine(arch, gpu.multi_processor_count, *switches)
-
-
-def plan_of(
-    primitive: Primitive, machine: Machine, options: AnyOptions, outputs: Sequence[Tensor], inputs: Inputs
-) -> Plan:
-    arrays = _describe_all([*inputs, *outputs], outputs[0].device)
-    return primitive.plan(machine, options, tuple(arrays[len(inputs) :]), *arrays[: len(inputs)])
+    return Machine(*_hardware(device), *switches)
 
 
 def _launches_kernels(device: torch.device) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and interpreting())
 
 
-def _launch(plan: Plan, tensors: Inputs, device: torch.device) -> None:
-    buffers = {slot: x for slot, x in enumerate(tensors) if x is not None}
-    for x in plan.scratch:
-        buffers[x.slot] = _unfilled(partial(torch.empty_strided, x.shape, x.strides, dtype=DTYPES[x.dtype]), device)
-    for x in plan.zeroed:
-        buffers[x.slot].zero_()
-    with import_module("tricaffe.ops.interpreter").mended() if interpreting() else torch.cuda.device(device):
-        for launch in plan.launches:
-            launch.run(lambda x: float_parts(buffers[x.slot].item(), "float64") if x.on_host else buffers[x.slot])
+def path_of(primitive: Primitive, device: torch.device) -> str:
+    return "kernels" if _launches_kernels(device) else path_without_kernels(primitive, device)
+
+
+def path_without_kernels(primitive: Primitive, device: torch.device) -> str:
+    return "loops" if device.type == "cpu" and host.has_loops(primitive.name) else "formula"
 
 
 def as_numpy(x: Tensor) -> np.ndarray:
@@ -102,52 +87,103 @@ def as_numpy(x: Tensor) -> np.ndarray:
     return np.asarray(owner).view(XP.dtype(x))
 
 
-def _run_formula(
-    primitive: Primitive, inputs: Inputs, options: AnyOptions, outputs: Sequence[Output], device: torch.device
-) -> list[Tensor]:
-    """The results have the strides that the fake kernel promises, and are no views."""
-    placed = [
-        x if x is None or x.device == device else torch.full((), x.item(), dtype=scalar_type(device), device=device)
-        for x in inputs
-    ]
-    with without_autocast(device):
-        results = primitive.formula(InOp(device.type == "cpu"), options, *placed)
-    return [
-        x.detach() if _is_laid_out(x, output, inputs) else _allocate(output, inputs, device).copy_(x)
-        for x, output in zip(results, outputs, strict=True)
-    ]
+class Prepared:
+    """A call that has passed its checks, less its tensors. It reads every switch anew when it runs."""
+
+    def __init__(self, primitive: Primitive, options: AnyOptions, *inputs: Facts | None) -> None:
+        self.primitive, self.options = primitive, options
+        self.device, self.on_host = _placed(primitive, [x and (x[3], len(x[0])) for x in inputs])
+        self.arrays = [
+            x and Array(tuple(x[0]), type_name(x[2]), x[1], slot, slot in self.on_host) for slot, x in enumerate(inputs)
+        ]
+        self.outputs = primitive.outputs(options, *self.arrays)
+        self.results = tuple([laid_out(x, self.arrays, slot) for slot, x in enumerate(self.outputs, len(inputs))])
+        self._is_empty = all(0 in x.shape for x in self.outputs)
+        self._is_cpu, self._has_kernels = self.device.type == "cpu", primitive.has_kernels(options)
+
+    def plan(self, machine: Machine) -> Plan:
+        return self.primitive.plan(machine, self.options, self.results, *self.arrays)
+
+    def run(self, inputs: Inputs) -> list[Tensor]:
+        primitive = self.primitive
+        if primitive.verify and value_checks_on(default=self._is_cpu):
+            values = [x if x is None else as_numpy(x) for x in primitive.to_verify(inputs)]
+            primitive.verify(self.options, self.arrays, *values)
+        return self.run_on(path_of(primitive, self.device), inputs)
+
+    def run_on(self, path: str, inputs: Inputs, results: list[Tensor] | None = None) -> list[Tensor]:
+        """The kernels and the loops fill `results`, if those are given."""
+        if self._is_empty:
+            return [allocate(x, inputs, self.device) for x in self.outputs]
+        if path == "formula" or not self._has_kernels:
+            return self._run_formula(inputs)
+        results = results or unfilled(self.results, self.device)
+        if path == "loops":
+            arrays = [x if x is None else as_numpy(x) for x in inputs]
+            host.run(self.primitive.name, self.options, [*map(as_numpy, results)], arrays, torch.get_num_threads())
+        elif not interpreting():
+            with torch.cuda.device(self.device.index):
+                self._launch(inputs, results)
+        elif self._is_cpu:
+            with import_module("tricaffe.ops.interpreter").mended():
+                self._launch(inputs, results)
+        else:  # on a host copy, as in Triton itself
+            copies = run(self.primitive, [x if x is None else x.cpu() for x in inputs], self.options)
+            results = [x.copy_(copy) for x, copy in zip(results, copies, strict=True)]
+        return results
+
+    def _launch(self, inputs: Inputs, results: list[Tensor]) -> None:
+        buffers: list[Any] = [*inputs, *results]
+        lengths = []  # a very large or small number has more parts, and so takes another kernel
+        for slot in self.on_host:
+            buffers[slot] = parts = float_parts(buffers[slot].item(), "float64")
+            lengths.append(len(parts))
+        plan, launchers = _launchers(self, machine_of(self.device), tuning.in_force(), *lengths)
+        if plan.scratch:
+            buffers += unfilled(plan.scratch, self.device)
+        for x in plan.zeroed:
+            buffers[x.slot].zero_()
+        for launcher in launchers:
+            launcher(buffers)
+
+    def _run_formula(self, inputs: Inputs) -> list[Tensor]:
+        """The results have the strides that the fake kernel promises, and are no views."""
+        device, placed = self.device, list[Any](inputs)
+        for slot in () if self._is_cpu else self.on_host:
+            placed[slot] = torch.full((), placed[slot].item(), dtype=scalar_type(device), device=device)
+        with without_autocast(device):
+            results = self.primitive.formula(InOp(self._is_cpu), self.options, *placed)
+        return [
+            x.detach() if _is_laid_out(x, output, inputs) else allocate(output, inputs, device).copy_(x)
+            for x, output in zip(results, self.outputs, strict=True)
+        ]
 
 
 def _is_laid_out(x: Tensor, output: Output, inputs: Inputs) -> bool:
-    """Whether `_allocate` would have made the same. If not, or if in doubt, the result is copied."""
+    """Whether `allocate` would have made the same. If not, or if in doubt, the result is copied."""
     model = None if output.like is None else inputs[output.like]
     strides = contiguous(output.shape) if model is None else model.stride()
     return not output.channels_last and x.stride() == strides and x.untyped_storage().nbytes() == x.nbytes > 0
 
 
-def path_of(primitive: Primitive, device: torch.device) -> str:
-    if _launches_kernels(device):
-        return "kernels"
-    return "loops" if device.type == "cpu" and host.has_loops(primitive.name) else "formula"
+@functools.lru_cache(MOST_CALLS)
+def _launchers(call: Prepared, machine: Machine, *conditions: Hashable) -> tuple[Plan, list[Any]]:
+    """`conditions` are all else that the plan, or Triton's choice of kernels, rests on."""
+    plan = call.plan(machine)
+    return plan, [*map(import_module("tricaffe.ops.launcher").Launcher, plan.launches)]
+
+
+_prepared = functools.lru_cache(MOST_CALLS)(Prepared)
+
+
+def prepared(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Prepared:
+    """The dispatcher has given each option its schema's type, so options that are equal are the same."""
+    facts = [
+        x if x is None else (x.shape, x.stride(), x.dtype, x.device, (x.is_cuda or x.is_cpu) and x.data_ptr() % 16)
+        for x in inputs
+    ]
+    return _prepared(primitive, options, *facts)
 
 
 def run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
-    device = common_device(primitive, inputs)
-    path = path_of(primitive, device) if primitive.has_kernels(options) else "formula"
-    described = _describe_all(inputs, device)
-    outputs = primitive.known_outputs(options, *described)
-    if primitive.verify and value_checks_on(default=device.type == "cpu"):
-        primitive.verify(options, described, *[x if x is None else as_numpy(x) for x in primitive.to_verify(inputs)])
-    if all(0 in x.shape for x in outputs):
-        return [_allocate(x, inputs, device) for x in outputs]
-    if path == "formula":
-        return _run_formula(primitive, inputs, options, outputs, device)
-    if device.type == "cuda" and interpreting():  # on a host copy, as in Triton itself
-        return [x.to(device) for x in run(primitive, [x if x is None else x.cpu() for x in inputs], options)]
-    results = [_unfilled(partial(_allocate, x, inputs), device) for x in outputs]
-    if path == "kernels":
-        _launch(plan_of(primitive, machine_of(device), options, results, inputs), [*inputs, *results], device)
-    else:
-        arrays = [x if x is None else as_numpy(x) for x in inputs]
-        host.run(primitive.name, options, [*map(as_numpy, results)], arrays, torch.get_num_threads())
-    return results
+    return prepared(primitive, inputs, options).run(inputs)

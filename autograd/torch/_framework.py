@@ -14,6 +14,7 @@ from . import _dtensor
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in ITEM_SIZE}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_CPU = torch.device("cpu")
 Inputs = Sequence[Tensor | None]
 Caller = Callable[[Inputs, AnyOptions], Sequence[Tensor]]
 OPS: dict[str, Caller] = {}
@@ -22,7 +23,10 @@ OPS: dict[str, Caller] = {}
 
 def is_portable() -> bool:
     """Whether formulas stand in for the ops."""
-    return SWITCH.on or torch.onnx.is_in_onnx_export()
+    is_traced = (
+        torch.compiler.is_compiling() or torch.jit.is_tracing()
+    )  # as in either ONNX exporter, and quicker to ask
+    return SWITCH.on or (is_traced and torch.onnx.is_in_onnx_export())
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,13 +48,17 @@ def _holds(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
-def describe(x: Tensor, slot: int = -1, on_host: bool = False) -> Array:
-    return Array(tuple(x.shape), XP.dtype(x), x.stride(), slot, on_host, _holds)
+def type_name(dtype: torch.dtype) -> str:
+    return DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def describe(x: Tensor) -> Array:
+    return Array(tuple(x.shape), type_name(x.dtype), x.stride(), holds=_holds)
 
 
 class Torch:
     np: Any = torch
-    array_types: tuple[type, ...] = (Tensor,)
+    array_types: tuple[type, ...] = (Tensor, torch.nn.Parameter)
     array_name = "torch.Tensor"
     holds: Holds = staticmethod(_holds)
 
@@ -66,10 +74,10 @@ class Torch:
             raise TypeError(f"{name} must be a dense tensor, got a nested one")
         if x.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor, got layout {x.layout}; call to_dense() first")
-        return _dtensor.reshapable(x) if _dtensor.is_dtensor(x) else x
+        return _dtensor.reshapable(x) if hasattr(x, "device_mesh") else x
 
     def dtype(self, x: Tensor) -> str:
-        return DTYPE_NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
+        return type_name(x.dtype)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == DTYPES[dtype] else x.to(DTYPES[dtype])
@@ -104,11 +112,12 @@ class Torch:
         """
         if isinstance(value, Tensor) and not (value.is_cpu and value.ndim == 0):
             return value
-        dtype = DTYPES[accumulator(self.dtype(beside))] if is_portable() else scalar_type(beside.device)
+        portable = is_portable()
+        if not (portable or torch.compiler.is_compiling() or isinstance(value, numpy.ndarray)):
+            return value if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64, device=_CPU)
+        dtype = DTYPES[accumulator(self.dtype(beside))] if portable else scalar_type(beside.device)
         if isinstance(value, numpy.ndarray):
             return torch.tensor(value.copy(), dtype=dtype, device="cpu").to(beside.device, non_blocking=beside.is_cuda)
-        if not (torch.compiler.is_compiling() or is_portable()):
-            return value if isinstance(value, Tensor) else torch.full((), value, dtype=torch.float64, device="cpu")
         if isinstance(value, Tensor):
             return value.to(dtype).to(beside.device, non_blocking=beside.is_cuda)
         # A product is the form in which torch.compile keeps a float symbolic.

@@ -3,14 +3,14 @@
 `torch.fx.wrap` makes each module that calls one a single node of a symbolic trace.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.fx
 from torch import Tensor
 
-from tricaffe.ops.boxes.options import Interpolation, Reduction
+from tricaffe.ops.boxes.options import Geometry, Interpolation, Reduction
 from tricaffe.ops.cosines.spec import Operands
 from tricaffe.ops.margin import spec as margin_spec
 from tricaffe.ops.margin.spec import Fallback
@@ -26,10 +26,17 @@ from tricaffe.ops.tile import spec as tile_spec
 from tricaffe.ops.top_k import spec as top_k_spec
 
 from ._framework import XP
+from ._remembered import remembered
 
 Size = int | Sequence[int]
 Boxes = Tensor | Sequence[Tensor]
 _OPERANDS: dict[torch.dtype, Operands] = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
+_GEOMETRIES: dict[Geometry, Callable[..., roi_spec.Options]] = {
+    "box": roi_spec.box_options,
+    "caffe": roi_spec.caffe_options,
+    "rotated": roi_spec.rotated_options,
+}
+loss_options = remembered(loss_spec.options)
 
 
 @torch.fx.wrap
@@ -294,10 +301,10 @@ def margin_cross_entropy(
         (tensor([0.8000]), tensor([0.6000]), tensor([0]))
     """
     operands = autocast_type(embeddings)
-    options = loss_spec.options(fallback, straight_through, sub_centers, label_smoothing, reduction, operands)
+    options = loss_options(fallback, straight_through, sub_centers, label_smoothing, reduction, operands, return_stats)
     inputs = loss_spec.inputs(XP, embeddings, weight, labels, margin_spec.Values(margin, cos_margin, scale))
     rule = whole.rule(inter_top_k, inter_margin, inter_filter, curriculum)
-    return whole.loss(XP, inputs, options, rule, reduction, return_stats)
+    return whole.loss(XP, inputs, options, rule, reduction)
 
 
 def cosine_top_k(
@@ -339,15 +346,20 @@ def checked_memory_format(value: torch.memory_format) -> torch.memory_format:
     return value
 
 
-def _pool(
-    features: Sequence[Tensor],
-    boxes: Boxes,
-    levels: Tensor | None,
-    options: roi_spec.Options,
-    memory_format: torch.memory_format,
-) -> Tensor:
-    options = options._replace(channels_last=checked_memory_format(memory_format) is torch.channels_last)
-    return roi_spec.pool(XP, features, boxes, levels, options)
+def _is_channels_last(memory_format: torch.memory_format) -> bool:
+    return checked_memory_format(memory_format) is torch.channels_last
+
+
+@remembered
+def _pooling(geometry: Geometry, own: tuple[Any, ...], pyramid: tuple[Any, ...], last: bool) -> roi_spec.Options:
+    """From the options of that geometry's own, any of a pyramid, and whether the result is channels-last."""
+    options = _GEOMETRIES[geometry](XP, *own)
+    return (roi_spec.over_pyramid(options, *pyramid) if pyramid else options)._replace(channels_last=last)
+
+
+@remembered
+def _volume_pooling(own: tuple[Any, ...], last: bool) -> volume_spec.Options:
+    return volume_spec.checked_options(XP, *own)._replace(channels_last=last)
 
 
 @torch.fx.wrap
@@ -396,8 +408,8 @@ def caffe_roi_align(
         >>> tc.caffe_roi_align(ramp, torch.tensor([[0.0, 1, 1, 5, 5]]), (1, 2))
         tensor([[[[2.2500, 4.7500]]]])
     """
-    options = roi_spec.caffe_options(XP, output_size, spatial_scale, pad_ratio, interpolation, multi_interpolate)
-    return _pool([input], rois, None, options, memory_format)
+    own = output_size, spatial_scale, pad_ratio, interpolation, multi_interpolate
+    return roi_spec.pool(XP, [input], rois, None, _pooling("caffe", own, (), _is_channels_last(memory_format)))
 
 
 @torch.fx.wrap
@@ -454,10 +466,8 @@ def roi_align(
         >>> tc.roi_align(ramp, boxes, (1, 2), aligned=True)
         tensor([[[[1.5000, 3.5000]]]])
     """
-    options = roi_spec.box_options(
-        XP, output_size, spatial_scale, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
-    )
-    return _pool([input], boxes, None, options, memory_format)
+    own = output_size, spatial_scale, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
+    return roi_spec.pool(XP, [input], boxes, None, _pooling("box", own, (), _is_channels_last(memory_format)))
 
 
 def multiscale_roi_align(
@@ -513,11 +523,9 @@ def multiscale_roi_align(
         >>> tc.multiscale_roi_align(features, boxes, 1, scales=[1 / 8, 1 / 16]).flatten()
         tensor([ 8., 16.])
     """
-    options = roi_spec.box_options(
-        XP, output_size, 1.0, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
-    )
-    options = roi_spec.over_pyramid(options, scales, canonical_scale, canonical_level)
-    return _pool(roi_spec.map_list(features), boxes, levels, options, memory_format)
+    own = output_size, 1.0, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
+    options = _pooling("box", own, (scales, canonical_scale, canonical_level), _is_channels_last(memory_format))
+    return roi_spec.pool(XP, roi_spec.map_list(features), boxes, levels, options)
 
 
 @torch.fx.wrap
@@ -559,8 +567,8 @@ def roi_align_rotated(
         >>> tc.roi_align_rotated(ramp, half_turn, (1, 2))
         tensor([[[[3.5000, 1.5000]]]])
     """
-    options = roi_spec.rotated_options(XP, output_size, spatial_scale, sampling_ratio, aligned, clockwise)
-    return _pool([input], boxes, None, options, memory_format)
+    own = output_size, spatial_scale, sampling_ratio, aligned, clockwise
+    return roi_spec.pool(XP, [input], boxes, None, _pooling("rotated", own, (), _is_channels_last(memory_format)))
 
 
 @torch.fx.wrap
@@ -610,9 +618,9 @@ def multiscale_roi_align_rotated(
         >>> tc.multiscale_roi_align_rotated(features, boxes, 1, scales=[1 / 8, 1 / 16]).round().flatten()
         tensor([ 8., 16.])
     """
-    options = roi_spec.rotated_options(XP, output_size, 1.0, sampling_ratio, aligned, clockwise)
-    options = roi_spec.over_pyramid(options, scales, canonical_scale, canonical_level)
-    return _pool(roi_spec.map_list(features), boxes, levels, options, memory_format)
+    own = output_size, 1.0, sampling_ratio, aligned, clockwise
+    options = _pooling("rotated", own, (scales, canonical_scale, canonical_level), _is_channels_last(memory_format))
+    return roi_spec.pool(XP, roi_spec.map_list(features), boxes, levels, options)
 
 
 def is_channels_last_3d(value: torch.memory_format) -> bool:
@@ -658,8 +666,8 @@ def roi_align_3d(
         >>> tc.roi_align_3d(ramp, torch.tensor([[0.0, 0, 0, 1, 4, 4, 5]]), (2, 1, 1)).flatten()
         tensor([2., 4.])
     """
-    options = volume_spec.checked_options(XP, output_size, spatial_scale, sampling_ratio, aligned)
-    return volume_spec.pool(XP, input, boxes, options._replace(channels_last=is_channels_last_3d(memory_format)))
+    options = _volume_pooling((output_size, spatial_scale, sampling_ratio, aligned), is_channels_last_3d(memory_format))
+    return volume_spec.pool(XP, input, boxes, options)
 
 
 def paste_masks(masks: Tensor, boxes: Tensor, image_size: Sequence[int], *, threshold: float | None = None) -> Tensor:

@@ -14,6 +14,7 @@ from ._framework import OPS, XP, Inputs, is_portable
 from ._schema import Schema
 
 _LIBRARY = torch.library.Library("tricaffe", "DEF")
+SCHEMAS: dict[object, Schema] = {}  # by the op
 
 
 def _register(primitive: Primitive) -> None:
@@ -48,7 +49,7 @@ def _register(primitive: Primitive) -> None:
     def call(inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
         return _portable.run(primitive, inputs, options) if is_portable() else call_op(inputs, options)
 
-    OPS[primitive.name] = call
+    OPS[primitive.name], SCHEMAS[op] = call, schema
 
 
 for _primitive in PRIMITIVES.values():

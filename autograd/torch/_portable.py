@@ -10,7 +10,8 @@ from tricaffe.ops.primitive import AnyOptions, Primitive, outline
 
 from . import _onnx
 from ._arrays import Traced, without_autocast
-from ._executor import common_device, layout_of
+from ._buffers import layout_of
+from ._executor import common_device
 from ._framework import XP, Inputs
 
 

@@ -2,7 +2,8 @@
 
 import datetime
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -26,6 +27,42 @@ class ForwardMode(NamedTuple):
     set_enabled: Any = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
     below_autograd: Any = _find("torch._C:_AutoDispatchBelowAutograd")
     keys_below_autograd: Any = _find("torch._C:_after_autograd_keyset")
+
+
+def _plain_key_sets() -> dict[int, Any]:
+    """By its number, each key set in which only a device's own key follows Autograd's; and that key."""
+    try:
+        key, keys = torch.DispatchKey, torch.DispatchKeySet
+        cpu, cuda = keys(key.CPU).add(key.AutogradCPU), keys(key.CUDA).add(key.AutogradCUDA)
+        return {cpu.raw_repr(): key.CPU, cuda.raw_repr(): key.CUDA, (cpu | cuda).raw_repr(): key.CUDA}
+    except AttributeError:
+        return {}
+
+
+_has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_PLAIN_KEY_SETS = _plain_key_sets() if _has_kernel else {}
+
+
+def leads_to_default_kernel(name: str, keys: Any) -> bool:
+    """Whether an Autograd kernel's redispatch could only end in the op's kernel for all devices. False if unknown."""
+    device = _PLAIN_KEY_SETS.get(keys.raw_repr()) if _PLAIN_KEY_SETS else None
+    return device is not None and not _has_kernel(name, device)
+
+
+class TunerNames(NamedTuple):
+    """The tuner refuses to start without these."""
+
+    Mode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode")
+    sleep: Any = _find("torch.cuda:_sleep")  # keeps the GPU busy for some cycles
+
+
+def dispatched_to(function: Callable[..., Any]) -> AbstractContextManager[object]:
+    """Within this block, `function(op, *arguments)` takes the place of every operator, below autograd."""
+
+    def dispatch(_: object, op: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return function(op, *args, **kwargs or {})
+
+    return type("Mode", (TunerNames().Mode,), {"__torch_dispatch__": dispatch})()
 
 
 def timeout_of(group: Any) -> datetime.timedelta:

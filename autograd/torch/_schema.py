@@ -1,7 +1,8 @@
 """A primitive as the dispatcher sees it: one flat list of arguments, with a list of tensors as one of them."""
 
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from tricaffe.ops.primitive import AnyOptions, Extent, Primitive
@@ -26,6 +27,10 @@ def _option_types(options: type) -> dict[str, str]:
     return found
 
 
+def _picker(places: Sequence[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1))
+
+
 class Schema:
     """The inputs come first, then the options, and last whatever was `added` to either after the op's release.
 
@@ -36,13 +41,17 @@ class Schema:
         self.primitive = primitive
         self._tensors, self._listed = len(primitive.inputs), primitive.inputs[-1].endswith("[]")
         self._several = primitive.several_outputs
-        self._nested = typing.get_type_hints(primitive.options).get("forward")
+        self._nested: Any = typing.get_type_hints(primitive.options).get("forward")
         tensors = {bare: f"Tensor{name[len(bare) :]}" for name in primitive.inputs for bare in [name.rstrip("?[]")]}
         self._types, self._added = tensors | _option_types(primitive.options), dict(primitive.added)
         self._names = [*(name for name in self._types if name not in self._added), *self._added]
         # From the primitive's order to the schema's, and back.
         self._sources = [list(self._types).index(name) for name in self._names]
-        self._places = [self._names.index(name) for name in self._types]
+        places = [self._names.index(name) for name in self._types]
+        self._inputs, self._options = _picker(places[: self._tensors]), _picker(places[self._tensors :])
+        self._defaults = tuple([self._added.get(name) for name in self._names])
+        self._lists = [i for i, kind in enumerate(list(self._types.values())[self._tensors :]) if kind.endswith("[]")]
+        self._own = len(primitive.options._fields) - 1
 
     def __str__(self) -> str:
         arguments = [
@@ -53,24 +62,22 @@ class Schema:
 
     def inputs(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """From the arguments, or from anything that has an entry for each. The dispatcher drops trailing defaults."""
-        *first, last = [arguments[i] if i < len(arguments) else None for i in self._places[: self._tensors]]
-        return (*first, *(last or ())) if self._listed else (*first, last)
+        found = self._inputs(tuple(arguments) + self._defaults[len(arguments) :])
+        return (*found[:-1], *(found[-1] or ())) if self._listed else found
 
     def options(self, arguments: Sequence[Any]) -> AnyOptions:
-        given = [
-            arguments[i] if i < len(arguments) else self._added[self._names[i]] for i in self._places[self._tensors :]
-        ]
-        values = [tuple(value) if type(value) is list else value for value in given]
+        values = [*self._options(tuple(arguments) + self._defaults[len(arguments) :])]
+        for place in self._lists:
+            values[place] = tuple(values[place])
         if self._nested:
-            own = len(self.primitive.options._fields) - 1
-            values[own:] = [self._nested(*values[own:])]
-        return self.primitive.options(*values)
+            values[self._own :] = [self._nested._make(values[self._own :])]
+        return self.primitive.options._make(values)
 
     def arguments(self, inputs: Sequence[Any], options: AnyOptions) -> list[Any]:
         if self._listed:
             inputs = (*inputs[: self._tensors - 1], list(inputs[self._tensors - 1 :]))
         flat = (*inputs, *options[:-1], *options[-1]) if self._nested else (*inputs, *options)
-        return [flat[i] for i in self._sources]
+        return [flat[i] for i in self._sources]  # torch.compile traces this method, and no `itemgetter`
 
     def result(self, outputs: Sequence[Any]) -> Any:
         return list(outputs) if self._several else outputs[0]

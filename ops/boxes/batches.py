@@ -6,9 +6,10 @@ from .. import checks
 from ..primitive import Framework, Tensor, accumulator
 
 
-def _check_type(xp: Framework, boxes: Tensor) -> None:
-    if (dtype := xp.dtype(boxes)) not in checks.FLOATS + checks.INTEGERS:
+def _checked_type(xp: Framework, boxes: Tensor) -> str:
+    if (dtype := xp.dtype(boxes)) not in checks.FLOATS and dtype not in checks.INTEGERS:
         raise TypeError(f"boxes must have a real type, got {dtype}")
+    return dtype
 
 
 def joined(xp: Framework, boxes: Sequence[Tensor], images: int, columns: int) -> Tensor:
@@ -19,8 +20,7 @@ def joined(xp: Framework, boxes: Sequence[Tensor], images: int, columns: int) ->
     for part in boxes:
         if checks.array(xp, "each item of boxes", part).ndim != 2 or part.shape[1] != columns:
             raise ValueError(f"each array in boxes must have shape [L, {columns}], got {list(part.shape)}")
-        _check_type(xp, part)
-        dtypes.add(xp.dtype(part))
+        dtypes.add(_checked_type(xp, part))
     real = accumulator(*dtypes)  # 16-bit floats cannot hold every batch index
     return xp.with_image_numbers(boxes if dtypes == {real} else [xp.cast(part, real) for part in boxes])
 
@@ -29,7 +29,7 @@ def pool_batch(
     xp: Framework, pool: Callable[[Tensor, Tensor], Tensor], boxes: Tensor, levels: Tensor, images: int, columns: int
 ) -> Tensor:
     """`pool(rows, levels)` for [images, L, columns] boxes and [images, L] levels. The result begins with those axes."""
-    _check_type(xp, boxes)
+    _checked_type(xp, boxes)
     if xp.holds(boxes.shape[0] != images) or xp.holds(boxes.shape[2] != columns):
         raise ValueError(f"batched boxes must have shape [{images}, L, {columns}], got {list(boxes.shape)}")
     if levels is not None and (levels.ndim != 2 or any(xp.holds(levels.shape[i] != boxes.shape[i]) for i in (0, 1))):

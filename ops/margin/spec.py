@@ -50,7 +50,9 @@ def parameters(xp: Framework, beside: Tensor, values: Values, name: str = "margi
 
 
 def as_array(xp: Framework, name: str, value: Tensor, beside: Tensor, check: Callable[[str, Tensor], float]) -> Tensor:
-    if isinstance(value := checks.unwrapped(value), np.ndarray) and value.ndim and value.dtype.kind in "fiu":
+    if type(value) is float:
+        value = check(name, value)
+    elif isinstance(value := checks.unwrapped(value), np.ndarray) and value.ndim and value.dtype.kind in "fiu":
         value = value.astype(np.float64)
     elif not isinstance(value, xp.array_types) or (isinstance(value, (np.generic, np.ndarray)) and not value.ndim):
         value = check(name, value)

@@ -104,6 +104,7 @@ def options(
     label_smoothing: float,
     reduction: str,
     operands: Operands = "",
+    return_stats: bool = False,
 ) -> Options:
     result = Options(
         *margin_spec.options(fallback, straight_through),
@@ -112,6 +113,7 @@ def options(
         checks.choice("reduction", reduction, ("mean", "sum", "none")) == "mean",
         operands,
         (),
+        stats=checks.flag("return_stats", return_stats),
     )
     _check_ranges(result)
     return result
@@ -122,14 +124,14 @@ def _check_ranges(options: Options) -> None:
     checks.within("label_smoothing", options.label_smoothing, 0.0, 1.0)
 
 
-def widest(xp: Framework, inputs: Inputs) -> Tensor:
-    return inputs.weight if xp.dtype(inputs.weight) == "float64" else inputs.embeddings
+def widest(xp: Framework, embeddings: Tensor, weight: Tensor) -> Tensor:
+    return weight if xp.dtype(weight) == "float64" else embeddings
 
 
 def inputs(xp: Framework, embeddings: Tensor, weight: Tensor, labels: Tensor, values: margin_spec.Values) -> Inputs:
     embeddings, weight = checks.array(xp, "embeddings", embeddings), checks.array(xp, "weight", weight)
-    given = Inputs(embeddings, weight, without_trailing_ones(checks.array(xp, "labels", labels), 1), *values)
-    return Inputs(embeddings, weight, given.labels, *margin_spec.parameters(xp, widest(xp, given), values))
+    labels = without_trailing_ones(checks.array(xp, "labels", labels), 1)
+    return Inputs(embeddings, weight, labels, *margin_spec.parameters(xp, widest(xp, embeddings, weight), values))
 
 
 def _check_rule(rule: RuleName, given: Inputs) -> None:

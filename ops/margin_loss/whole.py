@@ -32,14 +32,14 @@ def rule(inter_top_k: int, inter_margin: Tensor, inter_filter: float, curriculum
     checks.within("inter_top_k", picks, 0, MOST_PICKS)
     if threshold < 0:
         raise ValueError(f"inter_filter must be above 0, or 0 for none, got {threshold}")
+    if not picks and not threshold and curriculum is None:
+        return Rule()
     chosen = {"inter_top_k": picks > 0, "inter_filter": threshold > 0, "curriculum": curriculum is not None}
     if len(names := [name for name, on in chosen.items() if on]) > 1:
         raise ValueError(f"at most one rule for the other classes may be given, got {' and '.join(names)}")
     if picks:
         return Rule("top_k", inter_margin, picks)
-    return (
-        Rule("filter", threshold) if threshold > 0 else Rule() if curriculum is None else Rule("curriculum", curriculum)
-    )
+    return Rule("filter", threshold) if threshold > 0 else Rule("curriculum", curriculum)
 
 
 def with_rule(xp: Framework, inputs: spec.Inputs, rule: Rule) -> spec.Inputs:
@@ -47,9 +47,8 @@ def with_rule(xp: Framework, inputs: spec.Inputs, rule: Rule) -> spec.Inputs:
     if not rule.name:
         return inputs
     name, check = spec.RULES[rule.name], margin_spec.angle if rule.name == "top_k" else checks.real
-    return inputs._replace(
-        rule_value=xp.stopped(margin_spec.as_array(xp, name, rule.value, spec.widest(xp, inputs), check))
-    )
+    beside = spec.widest(xp, inputs.embeddings, inputs.weight)
+    return inputs._replace(rule_value=xp.stopped(margin_spec.as_array(xp, name, rule.value, beside, check)))
 
 
 def label_cosines(xp: Framework, inputs: spec.Inputs, sub_centers: int) -> tuple[Tensor, Tensor]:
@@ -75,10 +74,10 @@ def fused(xp: Framework, inputs: spec.Inputs, options: spec.Options) -> tuple[sp
 
 
 def loss(
-    xp: Framework, inputs: spec.Inputs, options: spec.Options, rule: Rule, reduction: str, return_stats: bool
+    xp: Framework, inputs: spec.Inputs, options: spec.Options, rule: Rule, reduction: str
 ) -> Tensor | tuple[Tensor, Stats]:
-    inputs = with_rule(xp, inputs, rule)
-    options = options._replace(rule=rule.name, stats=checks.flag("return_stats", return_stats))
+    if rule.name:
+        inputs, options = with_rule(xp, inputs, rule), options._replace(rule=rule.name)
     if rule.name == "top_k":
         inputs = inputs._replace(picks=nearest_others(xp, inputs, options, rule.picks)[1])
     elif rule.name == "curriculum" and inputs.bounds is None:

@@ -25,9 +25,9 @@ class BackwardOptions(NamedTuple):
 
 
 def options(power: float, scale: float, shift: float) -> Options:
-    checks.within("power", checks.real("power", power), -MOST_POWER, MOST_POWER)
-    # Adding 0 turns -0 into 0, which the plan caches could not tell apart.
-    return Options(checks.real("power", power), checks.real("scale", scale), checks.real("shift", shift) + 0.0)
+    checks.within("power", power := checks.real("power", power), -MOST_POWER, MOST_POWER)
+    # Adding 0 turns -0 into 0, which a cache could not tell apart.
+    return Options(power, checks.real("scale", scale), checks.real("shift", shift) + 0.0)
 
 
 def lowered(power: float) -> float:

@@ -1,5 +1,6 @@
 """Launch plans."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,20 +28,14 @@ def _strides(options: Options, x: Array | None) -> Strides | None:
     return Strides(*nchw(options, x.strides)) if x else None
 
 
-def _scene(
-    options: Options, boxes: Array, levels: Array | None, maps: Sequence[Array], *pooled: Array | None
-) -> dict[str, Any]:
-    """The arguments that every kernel takes."""
+@functools.lru_cache(256)  # a mask head has another number of boxes at most steps, on the same maps
+def _of_maps(
+    options: Options, maps: tuple[Array, ...], box_type: str, wide: bool, pooled_channels_last: bool
+) -> tuple[Mode, tuple[Level, ...], tuple[tuple[float, ...], ...]]:
+    """The mode, the pyramid, and the least area on each level."""
     shapes, strides = [nchw(options, x.shape) for x in maps], [nchw(options, x.strides) for x in maps]
-    mode = mode_of(
-        options,
-        (maps[0].dtype, boxes.dtype),
-        shapes[0][1],
-        strides,
-        wide=needs_wide_offsets((boxes, levels, *maps, *pooled)),
-        pooled_channels_last=any(x and nchw(options, x.strides)[1] == 1 for x in pooled),
-    )
-    real, align = accumulator(maps[0].dtype, boxes.dtype), mode.align
+    mode = mode_of(options, (maps[0].dtype, box_type), shapes[0][1], strides, wide, pooled_channels_last)
+    real, align = accumulator(maps[0].dtype, box_type), mode.align
     pyramid = tuple(
         Level(
             *map(opaque, (height, width, n // align, c, y // align, x // align)),
@@ -48,14 +43,24 @@ def _scene(
         )
         for (_, _, height, width), (n, c, y, x), scale in zip(shapes, strides, options.scales, strict=True)
     )
+    return mode, pyramid, tuple(float_parts(min(area, 1e38), real) for area in least_areas(options))
+
+
+def _scene(
+    options: Options, boxes: Array, levels: Array | None, maps: Sequence[Array], *pooled: Array | None
+) -> dict[str, Any]:
+    """The arguments that every kernel takes."""
+    wide = needs_wide_offsets((boxes, levels, *maps, *pooled))
+    pooled_channels_last = any(x and nchw(options, x.strides)[1] == 1 for x in pooled)
+    mode, pyramid, areas = _of_maps(options, tuple(maps), boxes.dtype, wide, pooled_channels_last)
     table = Table(
         opaque(boxes.shape[0]),
-        opaque(shapes[0][0]),
+        opaque(maps[0].shape[0]),
         opaque(boxes.strides[0]),
         opaque(boxes.strides[1]),
         opaque(levels.strides[0] if levels else 0),
-        float_parts(options.pad_ratio, real),
-        tuple(float_parts(min(area, 1e38), real) for area in least_areas(options)),
+        float_parts(options.pad_ratio, accumulator(maps[0].dtype, boxes.dtype)),
+        areas,
     )
     return {"boxes": boxes, "table": table, "pyramid": pyramid, "MODE": mode}
 

@@ -113,7 +113,8 @@ def pool(xp: Framework, features: Sequence[Tensor], boxes: Tensor, levels: Tenso
         levels = checks.array(xp, "levels", levels)
 
     def by_rows(rows: Tensor, levels: Tensor, group: int = 1) -> Tensor:
-        return xp.call("roi_align", (rows, levels, None, *features), options._replace(group=group))[0]
+        grouped = options._replace(group=group) if group else options
+        return xp.call("roi_align", (rows, levels, None, *features), grouped)[0]
 
     if options.geometry == "caffe":  # a blob has four axes
         boxes = without_trailing_ones(boxes, 2)

@@ -79,7 +79,7 @@ def pool(xp: Framework, volume: Tensor, boxes: Tensor, options: Options) -> Tens
     images = volume.shape[0] if volume.ndim else 0
 
     def by_rows(rows: Tensor, _: None, group: int = 1) -> Tensor:
-        return xp.call("roi_align_3d", (rows, volume), options._replace(group=group))[0]
+        return xp.call("roi_align_3d", (rows, volume), options._replace(group=group) if group else options)[0]
 
     if isinstance(boxes, (list, tuple)):
         boxes = batches.joined(xp, boxes, images, COLUMNS - 1)

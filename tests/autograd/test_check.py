@@ -15,7 +15,8 @@ from tricaffe.__main__ import main
 from tricaffe._check import in_torch
 from tricaffe._check.cases import CASES
 from tricaffe.ops import host
-from tricaffe.ops.launch import Launch, Machine
+from tricaffe.ops.launch import Machine
+from tricaffe.ops.launcher import Launcher
 from tricaffe.ops.portable import SWITCH
 from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.torch import _executor
@@ -51,11 +52,11 @@ def test_it_passes_and_names_each_path(framework, cases, monkeypatch, capsys):
 
 @pytest.mark.slow
 def test_it_passes_on_every_kernel_in_both_types(kernels, monkeypatch, capsys):
-    ran, launch, errors = {}, Launch.run, _check.errors
+    ran, launch, errors = {}, Launcher.__call__, _check.errors
 
     def recorded(runner, case, dtype):
         names = ran.setdefault(dtype, set())
-        monkeypatch.setattr(Launch, "run", lambda self, x: (names.add(self.kernel.fn.__name__), launch(self, x)))
+        monkeypatch.setattr(Launcher, "__call__", lambda x, y: (names.add(x.launch.kernel.fn.__name__), launch(x, y)))
         return errors(runner, case, dtype)
 
     monkeypatch.setattr(_check, "errors", recorded)
@@ -99,15 +100,15 @@ def _raise(x):
     ids=["forward", "backward", "16-bit", "NaN", "raises"],
 )
 def test_a_planted_fault_fails_its_row_alone(two_cases, monkeypatch, capsys, primitive, spoil, message):
-    run = _executor._run_formula
+    run = _executor.Prepared._run_formula
 
     def spoiled(op, *arguments):
         results = run(op, *arguments)
-        if op.name == primitive:
+        if op.primitive.name == primitive:
             spoil(results[0])
         return results
 
-    monkeypatch.setattr(_executor, "_run_formula", spoiled)
+    monkeypatch.setattr(_executor.Prepared, "_run_formula", spoiled)
     assert main([*ON_CPU, "--framework", "torch"]) == 1
     out = capsys.readouterr().out
     assert message in out and len(out) < 2000
@@ -150,12 +151,14 @@ def test_a_gpu_without_bfloat16_gets_float16(monkeypatch, capsys):
 
 
 def test_tf32_is_off_while_it_runs(two_cases, monkeypatch, request):
-    seen, run = set(), _executor._run_formula
+    seen, run = set(), _executor.Prepared._run_formula
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     request.addfinalizer(lambda: setattr(matmul, "fp32_precision", before))
     monkeypatch.setattr(
-        _executor, "_run_formula", lambda *x: seen.add(_executor.machine_of(torch.device("cpu")).allow_tf32) or run(*x)
+        _executor.Prepared,
+        "_run_formula",
+        lambda *x: seen.add(_executor.machine_of(torch.device("cpu")).allow_tf32) or run(*x),
     )
     assert main([*ON_CPU, "--framework", "torch"]) == 0
     assert seen == {False} and matmul.fp32_precision == "tf32"

@@ -1,11 +1,13 @@
 """`python -m tricaffe tune`, on a CPU that plays a GPU, and the file that it writes."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -18,10 +20,11 @@ from tests.support.frontends import Jax, Torch
 from tests.support.pages import ROOT
 from tricaffe import _check, _tune
 from tricaffe.__main__ import main
-from tricaffe._tune import judge, trial, workloads
-from tricaffe._tune.processes import Worker
+from tricaffe._tune import calls, judge, saving, trial, workloads
+from tricaffe._tune.processes import Worker, workers
 from tricaffe.ops import tuning, tuning_file
-from tricaffe.ops.launch import Launch, Machine
+from tricaffe.ops.launch import Machine
+from tricaffe.ops.launcher import Launcher
 from tricaffe.ops.searches import SEARCHES
 from tricaffe.ops.tuning_file import Tuned
 from tricaffe.torch import _executor
@@ -62,14 +65,14 @@ def tune(monkeypatch, tmp_path):
 
 def _spoil(monkeypatch, fault, sizes=(8192,)):
     """`fault(run, out)` takes the place of each launch of Tile with those block sizes."""
-    run = Launch.run
+    run = Launcher.__call__
 
-    def spoiled(launch, buffer):
-        if launch.kernel.__name__ == "tile_kernel" and _size() in sizes:
-            return fault(lambda: run(launch, buffer), buffer(launch.writes[0]))
-        return run(launch, buffer)
+    def spoiled(launcher, buffers):
+        if launcher.launch.kernel.__name__ == "tile_kernel" and _size() in sizes:
+            return fault(lambda: run(launcher, buffers), buffers[launcher.launch.writes[0].slot])
+        return run(launcher, buffers)
 
-    monkeypatch.setattr(Launch, "run", spoiled)
+    monkeypatch.setattr(Launcher, "__call__", spoiled)
 
 
 def test_it_keeps_the_quickest_candidate_and_ends_with_a_table(tune, capsys):
@@ -162,7 +165,34 @@ def test_results_are_saved_as_they_come_and_added_to(tune, tmp_path):
     with pytest.raises(SystemExit, match="Stopped"):
         tune("^tile", Interrupted)
     assert tune("tile_backward") == {"tile": {"bytes": 8192, "warps": 4}, "tile_backward": {}}
-    assert [path.name for path in tmp_path.iterdir()] == ["tricaffe-sm_90.json"]
+    assert [path.name for path in tmp_path.iterdir() if path.suffix != ".lock"] == ["tricaffe-sm_90.json"]
+
+
+def test_a_tuner_keeps_what_another_saves_meanwhile(tune, tmp_path):
+    theirs = {"tile_backward": SEARCHES["tile_backward"].candidates[0]}
+    saving.add(tmp_path / "tricaffe-sm_90.json", Tuned("sm_90", "", "", {"tile_backward": {}}))
+
+    class Shared(Clocked):
+        def host_times(self, *arguments):
+            saving.add(tmp_path / "tricaffe-sm_90.json", Tuned("sm_90", "", "", theirs))
+            return super().host_times(*arguments)
+
+    assert tune(gpu=Shared) == theirs | {"tile": {"bytes": 8192, "warps": 4}}
+
+
+@pytest.mark.slow
+def test_tuners_that_save_at_once_lose_nothing(tmp_path):
+    with workers(2) as pool:
+        list(pool.map(time.sleep, (1, 1)))  # until both have started
+        results = [Tuned("sm_90", "", "", {key: {}}) for key in SEARCHES]
+        list(pool.map(saving.add, itertools.repeat(tmp_path / "tuned.json"), results))
+    assert tuning_file.read(tmp_path / "tuned.json").entries.keys() == SEARCHES.keys()
+
+
+def test_the_output_may_be_in_the_home_folder(tune, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main(["tune", "-k", "^tile$", "--output=~/mine.json"], Clocked()) == 0
+    assert "tile" in tuning_file.read(tmp_path / "mine.json").entries
 
 
 @pytest.mark.parametrize(
@@ -212,7 +242,7 @@ def test_no_tile_changes_which_gradients_repeat():
         x = torch.ones(1, 64, 32, 32, device="meta", requires_grad=True)
         out = tc.roi_align(x, torch.ones(9, 5, device="meta"), 7)
         with tuning.overridden({"roi_tiles": {"height": height, "width": width}}):
-            return [x.kernel for x in trial.planned(lambda: out.backward(out), Machine())]
+            return [x.kernel for x in calls.planned(lambda: out.backward(out), Machine())]
 
     assert kernels(8, 8) == kernels(4, 8)
 
@@ -227,14 +257,22 @@ def test_a_worker_that_dies_is_replaced():
         assert worker.call(os.getpid) not in (first, os.getpid())
 
 
+@pytest.mark.slow
+def test_the_timing_worker_has_tf32_off_where_a_container_turns_it_on(monkeypatch):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+    for start, allowed in ((Worker, True), (_tune.timing_worker, False)):
+        with start() as worker:
+            assert worker.call(_executor.machine_of, torch.device("cpu")).allow_tf32 == allowed
+    assert os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] == "1" and "TRICAFFE_CHECK" not in os.environ
+
+
 @pytest.fixture
 def name_file(monkeypatch, tmp_path):
     def name(arch, entries):
         tuning_file.write(path := tmp_path / f"{arch}.json", Tuned(arch, "an abacus", "no versions", entries))
         monkeypatch.setenv("TRICAFFE_TUNING", str(path))
 
-    with tuning.overridden({}):  # which forgets the plans, before and after
-        yield name
+    return name
 
 
 @pytest.mark.parametrize("framework", [Torch, Jax])
@@ -285,7 +323,26 @@ def test_a_missing_or_malformed_file_raises(monkeypatch, tmp_path, text):
         (tmp_path / "tuned.json").write_text(text)
     monkeypatch.setenv("TRICAFFE_TUNING", str(tmp_path / "tuned.json"))
     with pytest.raises(ValueError, match=r"TRICAFFE_TUNING=.*tuned\.json cannot be used"):
-        tuning.settings(Machine("sm_80"), "tile")
+        tuning.settings(Machine(), "tile")
+
+
+def test_another_architectures_entries_are_not_read(name_file):
+    name_file("sm_80", {"a kernel that is gone": {"bytes": 3}})
+    assert tuning_file.named_by_user().arch == "sm_80" and _size() == BUILT_IN
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("name", ["~/tuned.json", "tuned.json"])
+def test_the_file_may_be_in_any_encoding_and_stays_named_after_a_chdir(monkeypatch, tmp_path, encoding, name):
+    (tmp_path / "tuned.json").write_text(_file({"tile": {"bytes": 8192, "warps": 4}}), encoding)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("TRICAFFE_TUNING", name)
+    monkeypatch.chdir(tmp_path)
+    tuning_file.named_by_user()  # as the import does
+    monkeypatch.chdir(ROOT)
+    assert _size() == 8192
+    worker = "from tricaffe.ops import tuning_file; print(tuning_file.named_by_user().arch)"
+    assert subprocess.check_output([sys.executable, "-c", worker], text=True) == "sm_90\n"
 
 
 @pytest.mark.slow

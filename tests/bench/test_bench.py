@@ -328,7 +328,8 @@ def test_the_size_from_which_we_stay_ahead(ratios, size):
 
 def test_the_overhead_table_covers_every_op(monkeypatch):
     monkeypatch.setattr(overhead, "ROUNDS", 1)
-    rows = list(overhead.rows())
+    rows = list(overhead.rows("cpu"))
+    assert {row["Triton's launch"] for row in rows} == {"left out"}
     assert [row["op"] for row in rows[1:]] == [case.op for case in cases.suite("quick")]
     untimed = [(row["op"], name) for row in rows for name in overhead.COLUMNS if not row[name]]
     assert untimed == [("paste_masks", "with backward"), ("cosine_top_k", "with backward")]

@@ -1,14 +1,15 @@
 """Compile for GPUs that are not here. test_offline.py runs these in a process without Triton's interpreter."""
 
 import base64
-import dataclasses
 import functools
+import itertools
 import re
 import zlib
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import triton
 
 import tricaffe.torch as tc
 from bench import assembly, report
@@ -16,9 +17,14 @@ from bench import cases as bench_cases
 from tests.support import switches
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import NchwJax, differentiate
-from tricaffe._tune.trial import planned
+from tricaffe._tune.calls import planned
 from tricaffe.ops import launch, offline, tuning
 from tricaffe.ops.launch import Machine
+from tricaffe.ops.roi_align import plan as roi_plan
+from tricaffe.torch import _executor
+
+from .idle_gpu import idle_gpu
+from .pairs import PAIRS
 
 # What a block may have. sm_80 stands for sm_86 and sm_89 too, and on AMD an eighth of the 64 kB is left as headroom.
 SHARED_KB = {"sm_75": 64, "sm_80": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 56, "gfx1100": 56}
@@ -43,6 +49,33 @@ def _small(name, dtype, machine):
     case = BY_NAME[name]
     inputs = case.inputs(dtype, "meta")
     return planned(lambda: differentiate(tc, case.call, inputs, case.data), machine)
+
+
+def relaunches():
+    """A call launches what it would if it were the first, and its repeat does so without Triton's binder."""
+
+    def launched(call, inputs):
+        gpu.launches, gpu.bound = [], 0
+        differentiate(tc, call, inputs, 1)
+        return gpu.launches
+
+    def forget():
+        for cache in (_executor._prepared, tuning._settings, roi_plan._of_maps):
+            cache.cache_clear()
+
+    with idle_gpu() as gpu:
+        for pair in PAIRS:
+            alone = [forget() or launched(*call) for call in pair("cpu")]
+            assert all(alone) and all(a != b for a, b in itertools.pairwise(alone)), pair.__name__
+            forget()
+            for call, wanted in zip(pair("cpu"), alone, strict=True):
+                assert launched(*call) == wanted, pair.__name__
+                assert launched(*call) == wanted and not gpu.bound, pair.__name__
+        gpu.stream = 7
+        assert {stream for *_, stream, _ in launched(*call)} == {7} and not gpu.bound
+        with triton.knobs.runtime.scope():
+            usual, triton.knobs.runtime.debug = launched(*call), True
+            assert launched(*call) != usual
 
 
 def _head(machine, rows, dtype, sub_centers=1, k=0, **options):
@@ -195,7 +228,7 @@ def jax_masks():
 
 def _report(launches, name, arch, **changes):
     x = next(x for x in launches if _name(x) == name)
-    return assembly.report(offline.compile_launch(dataclasses.replace(x, **changes), arch))
+    return assembly.report(offline.compile_launch(x._replace(**changes), arch))
 
 
 def spills_are_seen(arch, few_warps):

@@ -12,21 +12,21 @@ from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import Recorder, Torch, differentiate
 from tests.support.guards import watching
 from tests.support.switches import HAS_GPU, roi_backward
-from tricaffe._tune.trial import planned
+from tricaffe._tune.calls import planned
 from tricaffe.ops import primitive, tuning
 from tricaffe.ops.launch import Machine
-from tricaffe.ops.primitive import Primitive
+from tricaffe.torch import _executor
 
 pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.oldest, pytest.mark.gpu_check]
 
 
 def _check_twice(device, case, inputs):
     Torch(device).check(case.call, inputs, case.leaves)
-    made = Primitive.plan.cache_info().misses
+    made = _executor._launchers.cache_info().misses
     Torch(device).check(
         case.call, [x.flip(-1) * 0.5 if i < case.data else x for i, x in enumerate(inputs)], case.leaves
     )
-    assert Primitive.plan.cache_info().misses == made
+    assert _executor._launchers.cache_info().misses == made
 
 
 @pytest.mark.parametrize("name", ["angular_margin", "loss"])
@@ -55,17 +55,6 @@ def test_deterministic_mode_fills_no_output_or_scratch_first(kernels):
 
     assert fills(lambda: differentiate(tc, case.call, [x, rois[:1]], 1, lambda out: out)) == 0
     assert fills(lambda: torch.empty(3)) == 1
-
-
-def test_the_plan_cache_is_bounded_and_keeps_what_is_in_use(kernels, monkeypatch):
-    monkeypatch.setattr("tricaffe.ops.launch.Launch.run", lambda *_: None)
-    x = torch.ones(1, device=kernels)
-    Primitive.plan.cache_clear()
-    for shift in range(primitive.MOST_PLANS + 5):
-        tc.power(x, 2.0, 1.0, shift)
-        tc.power(x, 3.0)
-    info = Primitive.plan.cache_info()
-    assert (info.currsize, info.misses) == (primitive.MOST_PLANS, primitive.MOST_PLANS + 6)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -83,6 +83,12 @@ def test_extreme_sizes_compile(check):
     check("extreme_sizes")
 
 
+@pytest.mark.oldest
+@pytest.mark.newest
+def test_what_is_remembered_launches_what_triton_would_choose(check):
+    check("relaunches")
+
+
 def test_machine_code_at_real_sizes(check):
     check("machine_code")
 

@@ -12,6 +12,7 @@ from tests.support import reference, switches
 from tests.support.cases import BOXES, uniform
 from tests.support.frontends import Largest, assert_close
 from tricaffe.ops import interpreter, launch
+from tricaffe.ops.launcher import Launcher
 from tricaffe.ops.paste.spec import Options
 from tricaffe.ops.registry import PRIMITIVES
 
@@ -99,15 +100,15 @@ def test_more_than_2_to_the_31_pixels_on_a_cpu():
 @pytest.mark.skipif(switches.HAS_GPU, reason="test_gpu.py uses a whole result of this size")
 def test_the_kernel_reaches_past_2_to_the_31(kernels, monkeypatch):
     """Only the last program runs, so only its pages are touched."""
-    run, side = launch.Launch.run, 2**15
+    side = 2**15
 
-    def last_program(self, buffer):
-        arguments = self.arguments | {"first_program": launch.Varying(self.programs - 1)}
-        run(launch.replace(self, programs=1, arguments=arguments), buffer)
+    def last_program(whole):
+        arguments = whole.arguments | {"first_program": launch.Varying(whole.programs - 1)}
+        return Launcher(whole._replace(programs=1, arguments=arguments))
 
     monkeypatch.undo()  # the guards would read the whole result
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(launch.Launch, "run", last_program)
+    monkeypatch.setattr(interpreter, "Launcher", last_program)
     out, boxes = np.zeros((3, side, side), bool), np.tile(np.float32([side - 2, side - 2, side, side]), (3, 1))
     inputs = np.ones((3, 2, 2), "float32"), boxes
     options = Options(side, side, True, 0.5)

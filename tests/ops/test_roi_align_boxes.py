@@ -9,8 +9,9 @@ import tricaffe.torch as tc
 from tests.support.cases import BOXES, uniform
 from tests.support.frontends import Jax, Torch, assert_close, expected
 from tests.support.switches import roi_forward, wide_offsets
-from tricaffe._tune.trial import planned
-from tricaffe.ops.launch import Launch, Machine
+from tricaffe._tune.calls import planned
+from tricaffe.ops.launch import Machine
+from tricaffe.ops.launcher import Launcher
 
 pytestmark = [pytest.mark.usefixtures("guarded"), pytest.mark.gpu_check]
 NAN, INF = float("nan"), float("inf")
@@ -82,13 +83,13 @@ def test_the_order_changes_no_bit(kernels):
 
 def _order_of(device, x, boxes):
     """The result, and the rows in the order in which they were pooled."""
-    orders, run = [], Launch.run
+    orders, run = [], Launcher.__call__
 
-    def noting(launch, buffer):
-        orders.append(buffer(launch.arguments["order"]))
-        run(launch, buffer)
+    def noting(launcher, buffers):
+        orders.append(buffers[launcher.launch.arguments["order"].slot])
+        run(launcher, buffers)
 
-    with roi_forward("ordered"), patch.object(Launch, "run", noting):
+    with roi_forward("ordered"), patch.object(Launcher, "__call__", noting):
         out = tc.roi_align(x.to(device), boxes.to(device), 1, 1.0, 1)
     return out.cpu(), orders[0].tolist()
 

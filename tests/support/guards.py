@@ -9,6 +9,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from tricaffe.ops import interpreter
 from tricaffe.ops.launch import Launch
+from tricaffe.ops.launcher import Launcher
 
 
 @contextmanager
@@ -39,23 +40,18 @@ def in_bounds():
 
     Yields the names of the kernels that were launched, or that JAX compiled in. It does so on a GPU too.
     """
-    ran, readable, writable, run, bound = [], [], [], Launch.run, Launch.bound
+    ran, readable, writable, run, bound = [], [], [], Launcher.__call__, Launch.bound
 
     def span(x):
         reach = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
         return x.data_ptr(), x.data_ptr() + reach * x.element_size()
 
-    def noting(launch, buffer):
-        def note(array):
-            x = buffer(array)
-            if not array.on_host:
-                readable.append(span(x))
-                writable.extend([span(x)] if array.slot in {x.slot for x in launch.writes} else [])
-            return x
-
-        readable.clear()
-        writable.clear()
-        run(launch, note)
+    def noting(launcher, buffers):
+        launch, slots = launcher.launch, set()
+        naming(launch, lambda array: array.on_host or slots.add(array.slot))
+        readable[:] = [span(buffers[slot]) for slot in slots]
+        writable[:] = [span(buffers[x.slot]) for x in launch.writes if x.slot in slots]
+        run(launcher, buffers)
 
     def naming(launch, buffer):
         ran.append(launch.kernel.__name__)
@@ -71,7 +67,7 @@ def in_bounds():
         if not np.any([(low <= used) & (used < high) for low, high in spans], 0).all():  # a pyramid's maps, at once
             raise IndexError(f"{ran[-1]}: {kind} out of bounds")
 
-    with patch.multiple(Launch, run=noting, bound=naming), watching(check):
+    with patch.object(Launcher, "__call__", noting), patch.object(Launch, "bound", naming), watching(check):
         yield ran
 
 

@@ -25,6 +25,7 @@ OTHERS = {"_get_backend", "_device_types", "_timeout", "_apply"}
 OTHERS |= {"_make_subclass", "_coalesced_", "_version", "_indices"}
 OTHERS |= {"_make_wrapper_subclass", "_set_storage_data_ptr_access_error_msg", "_cdata", "_schema"}
 OTHERS |= {"_autograd", "_get_current_graph_task_keep_graph"}
+OTHERS |= {"_dispatch_has_kernel_for_dispatch_key", "_python_dispatch", "_sleep"}
 NAMED_TUPLES = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 
 
@@ -47,10 +48,12 @@ def _private_names(path):
 
 
 def test_the_private_names_are_these_and_stand_in_one_file():
-    files = {path.name: _private_names(path) for path in (ROOT / "autograd/torch").rglob("*.py")}
+    paths = [path for folder in ("torch", "_tune", "_check") for path in (ROOT / "autograd" / folder).rglob("*.py")]
+    files = {str(path.relative_to(ROOT / "autograd")): _private_names(path) for path in paths}
+    assert not [path for path in paths if "unittest" in path.read_text()]
     ours = NAMED_TUPLES.union(*(bound for _, bound in files.values()))
     foreign = {name: used - ours for name, (used, _) in files.items() if used - ours}
-    assert foreign == {"_private.py": FORWARD_MODE | OTHERS}
+    assert foreign == {"torch/_private.py": FORWARD_MODE | OTHERS}
     assert _derivatives.HAS_FORWARD_MODE
 
 

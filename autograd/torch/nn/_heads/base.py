@@ -17,7 +17,7 @@ from tricaffe.ops.margin_loss import whole
 from ... import _dtensor
 from ..._arrays import Traced
 from ..._framework import XP, describe, untraced
-from ..._functions import autocast_type, cosine_top_k
+from ..._functions import autocast_type, cosine_top_k, loss_options
 from ..._private import hooks_of_calls
 from .._base import MarginLayer
 from .classes import FRESH, checked_classes, move_centres
@@ -241,9 +241,8 @@ class Head(MarginLayer):
         return (cosines if self.sub_centers == 1 else cosines.unflatten(1, sizes).max(2).values) * scale
 
     def _checked_options(self, embeddings: Tensor, return_stats: bool) -> loss_spec.Options:
-        form = {name: getattr(self, name, default) for name, default in _FORM.items()}
-        options = loss_spec.options(**form, operands=autocast_type(embeddings))
-        return options._replace(stats=checks.flag("return_stats", return_stats))
+        form = [getattr(self, name, default) for name, default in _FORM.items()]
+        return loss_options(*form, autocast_type(embeddings), return_stats)
 
     def _rule(self, inter_margin: float | Tensor, curriculum: float | Tensor | None) -> whole.Rule:
         # Never the buffer itself, which the next call, or DDP, may overwrite before backward.
@@ -284,7 +283,7 @@ class Head(MarginLayer):
         rule = self._rule(*values[3:])
         inputs, options = peers.gathered(inputs, options)
         inputs, sample = self._sampled(peers, inputs)
-        if self.curricular and self.training:
+        if rule.name == "curriculum" and self.curricular and self.training:
             cosines, bounds = peers.label_cosines(inputs, self.sub_centers)
             labels = margin_spec.signed_labels(XP, inputs.labels, self.num_classes)
             inputs, rule = (

@@ -52,7 +52,7 @@ class Alone:
 
     def loss(self, inputs: Inputs, options: Options, rule: whole.Rule, reduction: str, sample: Sample) -> list[Tensor]:
         """The loss, then any stats."""
-        result: Any = whole.loss(XP, inputs, options, rule, reduction, options.stats)
+        result: Any = whole.loss(XP, inputs, options, rule, reduction)
         if not options.stats:
             return [result]
         loss, (*cosines, rival) = result

@@ -17,7 +17,7 @@ from ..._framework import XP
 from ..._functions import Size, checked_memory_format
 from ..._private import is_exporting
 from . import reading
-from .pyramid import pool_named_maps, read_scales, revise_scales
+from .pyramid import named, pool_maps, pool_named_maps, read_scales, revised, sizes
 from .script import Boxes, Maps, Pooler, Shapes, as_list
 
 try:
@@ -209,9 +209,9 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
         if symbolic or is_exporting() or torch.jit.is_tracing():  # such a graph has no state
             options["scales"] = read_scales(x, image_shapes, self.featmap_names, self._kept_scales())
             return pool_named_maps(x, boxes, **options)
-        scales, readings, warning = revise_scales(x, image_shapes, self.featmap_names, self._readings, self.keep_scales)
-        options["scales"] = scales
-        pooled = pool_named_maps(x, boxes, **options)
+        maps = named(x, options.pop("featmap_names"))
+        options["scales"], readings, warning = revised(*sizes(maps, image_shapes), self._readings, self.keep_scales)
+        pooled = pool_maps(maps, boxes, options)
         self._remember(readings, warning)  # only now, so that a call that raises changes nothing
         return pooled
 

@@ -10,12 +10,17 @@ from tricaffe.ops import checks
 
 from ..._framework import XP
 from ..._functions import Boxes, multiscale_roi_align
+from ..._remembered import remembered
 from . import reading
 from .reading import Reading, Sides
 
 
 def pool_named_maps(x: Mapping[str, Tensor], boxes: Boxes, featmap_names: Sequence[str], **options: Any) -> Tensor:
-    return multiscale_roi_align(in_one_type(list(_named(x, featmap_names).values())), boxes, **options)
+    return pool_maps(named(x, featmap_names), boxes, options)
+
+
+def pool_maps(maps: Mapping[str, Tensor], boxes: Boxes, options: Mapping[str, Any]) -> Tensor:
+    return multiscale_roi_align(in_one_type(list(maps.values())), boxes, **options)
 
 
 def read_scales(
@@ -25,10 +30,10 @@ def read_scales(
     known: Mapping[str, float],
 ) -> list[float]:
     """If every map's scale is `known`, this looks at no size."""
-    maps = _named(x, featmap_names)
+    maps = named(x, featmap_names)
     if all(name in known for name in maps):
         return [known[name] for name in maps]
-    return list(reading.scales(reading.read(*_sizes(maps, image_shapes), {})).values())
+    return list(reading.scales(reading.read(*sizes(maps, image_shapes), {})).values())
 
 
 def revise_scales(
@@ -39,7 +44,13 @@ def revise_scales(
     keep: bool,
 ) -> tuple[list[float], dict[str, Reading], str]:
     """The scales to pool at, their readings, and a warning or "". `last` holds the earlier calls' readings."""
-    sides, image = _sizes(_named(x, featmap_names), image_shapes)
+    return revised(*sizes(named(x, featmap_names), image_shapes), last, keep)
+
+
+@remembered
+def revised(
+    sides: dict[str, Sides], image: Sides, last: Mapping[str, Reading], keep: bool
+) -> tuple[list[float], dict[str, Reading], str]:
     readings = reading.read(sides, image, last if keep else {})
     before = list(reading.scales({name: last.get(name, now) for name, now in readings.items()}).values())
     scales, first, doubt = list(reading.scales(readings).values()), next(iter(readings)), ""
@@ -58,7 +69,7 @@ def in_one_type(maps: Sequence[Tensor]) -> list[Tensor]:
     return [x if x.dtype == maps[0].dtype else x.to(maps[0].dtype) for x in maps]
 
 
-def _named(x: Mapping[str, Tensor], featmap_names: Sequence[str]) -> dict[str, Tensor]:
+def named(x: Mapping[str, Tensor], featmap_names: Sequence[str]) -> dict[str, Tensor]:
     if not isinstance(x, Mapping):
         raise TypeError(f"x must be a dict from names to maps, got {type(x).__name__}")
     maps = {name: checks.array(XP, "each map in x", value) for name, value in x.items() if name in featmap_names}
@@ -68,22 +79,25 @@ def _named(x: Mapping[str, Tensor], featmap_names: Sequence[str]) -> dict[str, T
 
 
 def _side(side: Any) -> Any:
-    """A NumPy or tensor number would overflow in its own type."""
-    return side if isinstance(side, int | torch.SymInt) else float(side)
+    """0 for a bad one. A NumPy or tensor number would overflow in its own type."""
+    if isinstance(side, (int, torch.SymInt)):
+        return side
+    return side if (side := float(side)) < 2**53 else 0
 
 
-def _is_size(shape: Any) -> bool:
-    if checks.is_real(shape) or len(shape) != 2:
-        return False
-    return all([side >= 1 and (not isinstance(side, float) or side < 2**53) for side in map(_side, shape)])  # noqa: C419
-
-
-def _sizes(maps: Mapping[str, Tensor], image_shapes: Sequence[Sequence[int]]) -> tuple[dict[str, Sides], Sides]:
+def sizes(maps: Mapping[str, Tensor], image_shapes: Sequence[Sequence[int]]) -> tuple[dict[str, Sides], Sides]:
     """Each map's height and width, and the largest of the images'."""
-    if len(image_shapes) == 0 or not all(map(_is_size, image_shapes)):
+    heights, widths = [], []
+    sides: dict[str, Sides] = {}
+    for shape in image_shapes:
+        is_pair = (type(shape) is tuple or not checks.is_real(shape)) and len(shape) == 2
+        if is_pair and (height := _side(shape[0])) >= 1 and (width := _side(shape[1])) >= 1:
+            heights.append(height)
+            widths.append(width)
+    if not heights or len(heights) != len(image_shapes):
         raise ValueError(f"image_shapes must list a positive, finite (height, width) per image, got {image_shapes}")
-    for x in maps.values():
-        if x.ndim != 4 or x.shape[2] < 1 or x.shape[3] < 1:
-            raise ValueError(f"each map in x must have shape [N, C, H, W], with some pixels, got {list(x.shape)}")
-    image = [max([_side(shape[axis]) for shape in image_shapes]) for axis in (0, 1)]
-    return {name: x.shape[2:] for name, x in maps.items()}, image
+    for name, x in maps.items():
+        if len(shape := x.shape) != 4 or shape[2] < 1 or shape[3] < 1:
+            raise ValueError(f"each map in x must have shape [N, C, H, W], with some pixels, got {list(shape)}")
+        sides[name] = shape[2], shape[3]
+    return sides, (max(heights), max(widths))

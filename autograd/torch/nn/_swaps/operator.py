@@ -15,26 +15,32 @@ from torch import Tensor
 
 from tricaffe.ops.boxes.options import Options
 from tricaffe.ops.primitive import Array
-from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.ops.roi_align import spec
 
-from ..._framework import XP, describe, is_portable
+from ..._framework import XP, is_portable
 from ..._functions import roi_align
 from ..._private import TORCHVISION
+from ..._remembered import remembered
 from .handles import Attribute, Swap
 
 _DEVICES = ("CPU", "CUDA")
 
 
-def _options(
-    shape: Sequence[int], like: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool
-) -> Options | None:
+def _options(shape: Sequence[int], like: Tensor, rois: Tensor, *settings: Any) -> Options | None:
     """None for a call that is left to torchvision. `like` has the map's type and device."""
     if is_portable() or not like.is_floating_point() or like.device != rois.device:
         return None
+    return _served(tuple(shape), XP.dtype(like), tuple(rois.shape), XP.dtype(rois), *settings)
+
+
+@remembered
+def _served(
+    shape: tuple[int, ...], dtype: str, box_shape: tuple[int, ...], box_type: str, *settings: Any
+) -> Options | None:
+    scale, height, width, ratio, aligned = settings
     try:
         options = spec.box_options(XP, (height, width), scale, ratio, aligned)
-        PRIMITIVES["roi_align"].known_outputs(options, describe(rois), None, None, Array(tuple(shape), XP.dtype(like)))
+        spec.outputs(options, Array(box_shape, box_type), None, None, Array(shape, dtype))
     except (TypeError, ValueError):
         return None
     return options
