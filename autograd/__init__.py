@@ -5,4 +5,4 @@ from tricaffe.ops.portable import portable
 from . import _moved  # noqa: F401
 
 __all__ = ["portable"]
-__version__ = "0.4.0"
+__version__ = "0.5.0"
