@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -26,13 +26,17 @@ from tricaffe._tune.workloads import (
     layout_keyword,
     turned,
 )
+from tricaffe.ops.step.spec import Kind
 
 from . import formulas
 from .gpu import REHEARSAL, sized
 
 SUITES = ("first", "headline", "sweep", "cpu", "quick")
 STREAMING = ("power", "tile", "bucket_one_hot", "angular_margin")
-FIRST = r"roi_align(?!.*(256x14x14|determ))|entropy \d+x360232 bf16|^cosine|^paste|^(power 2|tile|bucket|angular).*bf16"
+FIRST = (
+    r"roi_align(?!.*(256x14x14|determ))|entropy \d+x360232 bf16|^cosine|^paste|"
+    r"^(power 2|tile|bucket|angular|optimizer_step sgd).*bf16"
+)
 IN_JAX = {  # each JAX row compiles its own kernels, which would take most of a short run
     "first": r"^roi_align P2 1024x7x7 NHWC bf16|^power 2",
     "headline": r"^(power 2|tile|bucket|angular).*bf16|^roi_align P2 1024x7x7 N... (float32|bf16)| 128x360232 bf16",
@@ -229,6 +233,12 @@ def _search(rows: int, classes: int, k: int, depth: int = 192) -> Case:
     )
 
 
+def _stepping(kind: Kind, lazy: bool, dtype: torch.dtype) -> Case:
+    peer = functools.partial(formulas.fused_step, kind=kind, lazy=lazy)
+    workload = workloads.stepping(REHEARSAL, kind, lazy, dtype)
+    return _case(workload, peers={"fused": peer}, passes=("forward",), in_jax=False)
+
+
 def suite(name: str) -> list[Case]:
     """ "first" is the part of "headline" that five minutes hold, and "sweep" adds other sizes, types and options."""
     f32, bf16 = torch.float32, torch.bfloat16
@@ -278,6 +288,7 @@ def suite(name: str) -> list[Case]:
         *(_loss(rows, 360_232, bf16, autocast=True) for rows in (128, 1024, 4096)),
         *_loss_options(1024, 360_232, bf16),
         _top_k(1024, 2_059_906, bf16),
+        *(_stepping(kind, lazy, dtype) for kind in get_args(Kind) for lazy in (True, False) for dtype in (f32, bf16)),
         *(case for dtype in (f32, bf16) for case in _streaming(256 * MB, dtype, (1, 2, 3, 0.5, -0.5, -1, 0.37))),
     ]
     if name in IN_JAX:

@@ -4,13 +4,16 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from tricaffe._tune.trial import outputs
-from tricaffe._tune.workloads import MARGIN, POWER_SCALE, POWER_SHIFT, SCALE, Array
+from tricaffe._tune.workloads import MARGIN, POWER_SCALE, POWER_SHIFT, SCALE, STEP, Array
 
 INTER_TOP_K, INTER_MARGIN, INTER_FILTER, CURRICULUM = 5, 0.06, 0.3, 0.5
 HAS_LINEAR_CROSS_ENTROPY = hasattr(torch.nn, "LinearCrossEntropyOptions")  # not in PyTorch 2.11
@@ -263,3 +266,18 @@ def paste_masks(masks: Tensor, boxes: Tensor, image: tuple[int, int], threshold:
         pasted = torch.nn.functional.grid_sample(some[:, None], grid, align_corners=False)[:, 0]
         parts.append(pasted if threshold is None else pasted >= threshold)
     return torch.cat(parts)
+
+
+def fused_step(_: Tensor, *inputs: Tensor, kind: str, lazy: bool) -> tuple[Tensor, ...]:
+    """PyTorch's fused optimiser: on the dense gradient, or on a copy of the rows that have one."""
+    *tables, rows, grad = inputs
+    parts = [table[rows] if lazy else table for table in tables]
+    x, grads = parts[:1], [grad if lazy else torch.zeros_like(parts[0]).index_copy_(0, rows, grad)]
+    options: dict[str, Any] = {"lr": STEP["lr"], "weight_decay": STEP["weight_decay"], "maximize": False, "fused": True}
+    if kind == "sgd":
+        sgd(x, grads, [parts[1]], momentum=STEP["beta1"], dampening=STEP["dampening"], nesterov=False, **options)
+    else:
+        options |= {name: STEP[name] for name in ("beta1", "beta2", "eps")}
+        step = torch.full((), STEP["step"] - 1, device=grad.device)
+        adamw(x, grads, parts[1:2], parts[2:], [], [step], amsgrad=False, **options)
+    return tuple(x.index_copy_(0, rows, part) if lazy else x for x, part in zip(tables, parts, strict=True))

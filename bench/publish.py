@@ -29,6 +29,7 @@ PEERS = {  # with their names in a sentence
     "grid_sample": "grid_sample",
     "fill": "filling the result",
     "chunked": "chunked matmul and topk",
+    "fused": "PyTorch's fused optimiser",
     "by rows": "matmul and topk",
 }
 HEADLINES = {
@@ -380,6 +381,7 @@ def pages(folder: Path = store.RESULTS) -> dict[Path, str]:
         "options": gpu.option_costs,
         "top_k": lambda: _section("### cosine_top_k", gpu.times("^cosine_top_k", memory=True)),
         "paste": lambda: _section("### paste_masks", gpu.times("^paste_masks", memory=True)),
+        "step": lambda: _section("### tc.optim", gpu.times("^optimizer_step")),
         "streaming": lambda: gpu.times("256MB"),
         "jax": lambda: _section("### JAX", gpu.in_jax()),
         "crossover": lambda: _section("Eager PyTorch's time over ours in a loop of calls, by size:", gpu.crossover()),

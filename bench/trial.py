@@ -27,7 +27,7 @@ class Trial(trial.Trial):
         return reference(*inputs), inputs[: len(self.leaves)]
 
     def expected(self) -> list[Tensor]:
-        return self.with_gradients(*self._reference(self.inputs))
+        return self.with_gradients(*self._reference(self.fresh()))
 
     @functools.cached_property
     def _read_bytes(self) -> int:
@@ -40,6 +40,9 @@ class Trial(trial.Trial):
 
     def floor_bytes(self, direction: str) -> int:
         """Each input that matters read once, and each output written once."""
+        if self.case.written:
+            _, *tables, _, grad = self.inputs
+            return grad.nbytes + 2 * sum((grad if "lazy" in self.case.label else x).nbytes for x in tables)
         if not self.leaves:
             return sum(x.nbytes for x in self.inputs) + self.output_bytes
         leaves, out = sum(x.nbytes for x in self.leaves), self.output_bytes

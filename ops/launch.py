@@ -78,6 +78,7 @@ class Plan:
     """The launches of one call, the scratch they need and the buffers that start at zero."""
 
     def __init__(self, outputs: Sequence[Array]) -> None:
+        """An op without outputs gives its last input."""
         self.launches: list[Launch] = []
         self.scratch: list[Array] = []
         self.zeroed: list[Array] = []

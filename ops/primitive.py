@@ -120,6 +120,7 @@ class Primitive:
     drops_last: Callable[[AnyOptions], bool] | None = None  # whether derivatives skip the last input, or list
     # The inputs and options that came after the op's release, with their defaults. They go last in its schema.
     added: tuple[tuple[str, object], ...] = ()
+    mutates: tuple[str, ...] = ()  # the inputs that it writes to. Such an op returns nothing, and JAX lacks it
     has_kernels: Callable[[AnyOptions], bool] = lambda options: True  # else a GPU runs the formula too
     scalars: tuple[str, ...] = ()  # inputs that may be `on_host`
     verify: Callable[..., None] | None = None  # (options, arrays, *values): raises on a bad value
@@ -131,7 +132,7 @@ class Primitive:
 
     @property
     def several_outputs(self) -> bool:
-        return len(self.returns) > 1 or self.returns[0].endswith("[]")
+        return len(self.returns) > 1 or any(name.endswith("[]") for name in self.returns)
 
     def to_verify(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return [inputs[place] for place in self._verified_places]

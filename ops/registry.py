@@ -7,11 +7,12 @@ from .paste import derivatives as paste
 from .power import derivatives as power
 from .roi_align import derivatives as roi_align
 from .roi_align_3d import derivatives as roi_align_3d
+from .step import derivatives as step
 from .tile import derivatives as tile
 from .top_k import derivatives as top_k
 
 PRIMITIVES = {
     primitive.name: primitive
-    for family in (margin, margin_loss, one_hot, paste, power, roi_align, roi_align_3d, tile, top_k)
+    for family in (margin, margin_loss, one_hot, paste, power, roi_align, roi_align_3d, step, tile, top_k)
     for primitive in family.PRIMITIVES
 }

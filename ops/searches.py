@@ -27,6 +27,8 @@ def _streaming() -> Iterator[Search]:
     streams = _grid(bytes=(4096, 8192, 16384, 32768), warps=(4,))
     for size, dtype in ((4, "float32"), (2, "bf16")):
         yield Search(f"power/{size}", f"power 2 256MB {dtype}", "both", streams)
+        blocks = _tiles("bytes warps", (1024, 2), (2048, 4), (4096, 4), (4096, 8), (8192, 4), (8192, 8))
+        yield Search(f"step/{size}", f"^optimizer_step .* {dtype}", "forward", blocks)
         yield Search(f"margin/{size}", f"angular_margin 256MB {dtype}", "both", streams)
         yield Search(f"one_hot/{size}", f"one_hot 16 256MB {dtype}", "forward", streams)
         yield Search(f"one_hot_backward/{size}", f"one_hot 16 256MB {dtype}", "backward", streams)

@@ -18,7 +18,7 @@ _LAYOUTS = ("nchw16", "nchw32", "nhwc16", "nhwc32", "float64")
 _OPERANDS = ("small", "large", "rounding", "float32", "float64")
 VARIANTS = {
     "power": (*_ITEM_SIZES, "general"),
-    **dict.fromkeys(("one_hot", "one_hot_backward", "margin"), _ITEM_SIZES),
+    **dict.fromkeys(("one_hot", "one_hot_backward", "margin", "step"), _ITEM_SIZES),
     **dict.fromkeys(("roi_boxes", "roi_gather", "roi_scatter", "roi_tiles"), _LAYOUTS),
     **dict.fromkeys(("roi3d_gather", "roi3d_rows", "roi3d_tiles"), _LAYOUTS),
     "paste": ("float", "bool"),

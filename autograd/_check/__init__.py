@@ -106,7 +106,7 @@ def _check_framework(name: str, device: str | None) -> bool:
     print(f"\n{runner.title}\nTuning table: {tuning.table_in_use(runner.arch)}")
     print(_label("", "", "") + "".join(f"{dtype + ' error':>16}" for dtype in dtypes))
     print(_label("op", "case", "path") + f"{'fwd':>8}{'bwd':>8}" * len(dtypes))
-    passed = [_check_case(runner, case, dtypes) for case in CASES]
+    passed = [_check_case(runner, case, dtypes) for case in CASES if case.in_jax or name != "jax"]
     return all(passed)
 
 

@@ -21,6 +21,10 @@ class Case(NamedTuple):
     tiles: bool = False  # which of the two RoI backward kernels runs
     ordered: bool = False  # whether its few boxes are put in order, as many would be
 
+    @property
+    def in_jax(self) -> bool:
+        return not self.op.startswith("optim.")
+
     def arrays(self) -> list[np.ndarray]:
         return [x for entry in self.inputs for x in (entry if isinstance(entry, list) else [entry])]
 
@@ -77,7 +81,8 @@ BLOBS = [(_uniform(2, 2, 4) > -0.4) * 1.0, np.array([[-3, 2, 29, 18], [120, -1, 
 POOL = {"output_size": (3, 4), "spatial_scale": 0.5}
 BY_ROWS = POOL | {"output_size": (2, 2, 5), "sampling_ratio": 2}
 PYRAMID = {"output_size": (3, 4), "scales": (0.5, 0.25), "canonical_scale": 12, "canonical_level": 2}
-LOSS, ROI = "margin_cross_entropy", "roi_align"
+STEPS = [_uniform(9, 40), np.array([1, 4, 8], "int64"), _uniform(2, 3, 40)]  # a weight, some rows, and their gradients
+LOSS, ROI, STEP = "margin_cross_entropy", "roi_align", "optimizer_step"
 
 # fmt: off
 CASES = [
@@ -104,5 +109,7 @@ CASES = [
     Case("roi_align_3d", "2 x 2 x 2 samples", "roi_align_3d", [VOLUME, CUBOIDS], BY_ROWS, "NCDHW"),
     Case("paste_masks", "", "paste_masks", [_uniform(4, 5, 6), BOXES[:, 1:]], {"image_size": (20, 32)}),
     Case("paste_masks", "threshold", "paste_masks", BLOBS, {"image_size": (19, 150), "threshold": 0.501}),
+    Case("optim.SGD", "lazy", STEP, STEPS, {"lr": 0.5, "momentum": 0.9, "weight_decay": 0.1, "lazy": True}),
+    Case("optim.AdamW", "", STEP, STEPS, {"lr": 0.5, "betas": (0.5, 0.9), "eps": 0.1, "amsgrad": True}),
 ]
 # fmt: on

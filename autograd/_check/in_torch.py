@@ -1,9 +1,11 @@
 """The check's runner for PyTorch."""
 
+import functools
 import os
 import shutil
 import sysconfig
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +31,22 @@ def _leaves(result: Tensor | tuple[Any, ...]) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else [leaf for part in result for leaf in _leaves(part)]
 
 
+def _stepped(kind: type, weight: Tensor, rows: Tensor, grads: Tensor, **options: Any) -> Tensor:
+    """The weight after an optimiser's step with each of the gradients."""
+    optimizer = kind([weight := weight.detach().clone()], **options)
+    for grad in grads.detach():
+        weight.grad = torch.sparse_coo_tensor(rows[None], grad, weight.shape, check_invariants=False, is_coalesced=True)
+        optimizer.step()
+    return weight
+
+
 def _results(case: Case, arrays: Sequence[np.ndarray], device: torch.device) -> Results:
     layout = torch.channels_last if case.layout == "NHWC" else torch.contiguous_format
     tensors = [_tensor(x, device, layout) for x in arrays]
     floats = [x.requires_grad_() for x in tensors if x.is_floating_point()]
-    result = getattr(tc, case.op)(
-        *case.arguments(tensors), **case.options, **({"memory_format": layout} if case.layout else {})
-    )
+    function: Any = attrgetter(case.op)(tc)
+    function = functools.partial(_stepped, function) if isinstance(function, type) else function
+    result = function(*case.arguments(tensors), **case.options, **({"memory_format": layout} if case.layout else {}))
     outputs = _leaves(result)
     if roots := [y for y in outputs if y.requires_grad]:
         torch.autograd.backward(roots, [_tensor(upstream(y.shape), device, layout).to(y.dtype) for y in roots])

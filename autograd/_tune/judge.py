@@ -77,7 +77,7 @@ class _Judge:
     def expected(self) -> list[Tensor]:
         """From the CPU, where no kernel runs."""
         trial = self.trial
-        inputs = in_float32([x.cpu() for x in trial.inputs])
+        inputs = in_float32([x.cpu() for x in trial.fresh()])
         with intercepted(_without_kernels):
             results = trial.with_gradients(trial.ours(*inputs), inputs[: len(trial.leaves)])
         return [x.to(self.gpu.device) for x in results]

@@ -48,11 +48,16 @@ class Trial:
     def ours(self, *inputs: Tensor) -> Array:
         return self.case.ours(tc, *inputs)
 
-    def forward(self, function: Callable[..., Array]) -> Array:
+    def fresh(self) -> list[Tensor]:
+        """The inputs, with copies of those that a call changes."""
+        return [x.clone() if place < self.case.written else x for place, x in enumerate(self.inputs)]
+
+    def forward(self, function: Callable[..., Array], inputs: Sequence[Tensor] = ()) -> Array:
+        inputs = inputs or self.fresh()
         if not self.case.autocast or self.device == "meta":
-            return function(*self.inputs)
+            return function(*inputs)
         with torch.autocast(self.device, self.case.dtype):
-            return function(*self.inputs)
+            return function(*inputs)
 
     def both(self, function: Callable[..., Array]) -> list[Tensor]:
         return self.with_gradients(self.forward(function), self.leaves)
@@ -63,8 +68,10 @@ class Trial:
         return [*(x.detach() for x in found), *grads]
 
     def work(self, function: Callable[..., Array], direction: str) -> Work:
-        if direction != "backward":
-            return functools.partial(self.forward if direction == "forward" else self.both, function)
+        if direction == "forward":
+            return functools.partial(self.forward, function, self.fresh())
+        if direction == "both":
+            return functools.partial(self.both, function)
         out = outputs(self.forward(function))[0]
         return lambda: torch.autograd.grad(out, self.leaves, self.grad, retain_graph=True)
 

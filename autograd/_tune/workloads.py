@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 import tricaffe.torch as tc
+from tricaffe.ops.step import spec as step_spec
+from tricaffe.torch._framework import XP
 
 Array = Any  # of the framework at hand
 MB = 2**20
@@ -21,6 +23,8 @@ MARGIN, SCALE = 0.5, 64.0
 POWER_SCALE, POWER_SHIFT = 0.75, 0.25
 P2, IMAGE, PYRAMID = (2, 256, 200, 336), (800, 1344), (1 / 4, 1 / 8, 1 / 16, 1 / 32)
 FRAME = 1080, 1920
+# Large, so that a wrong step shows beside the rounding.
+STEP = {"lr": 0.5, "weight_decay": 0.1, "beta1": 0.9, "dampening": 0.0, "beta2": 0.99, "eps": 0.1, "step": 7.0}
 TINY_HEAD = 2, 40, 32  # rows, classes and depth
 
 
@@ -34,6 +38,7 @@ class Workload:
     peers: dict[str, Callable[..., Array]] = field(default_factory=dict)  # (*inputs)
     modes: Sequence[Callable[..., Array]] = ()  # as `ours`, with other options that take the same entries of the table
     autocast: bool = False
+    written: int = 0  # how many of the first inputs a call changes in place
 
     @property
     def name(self) -> str:
@@ -300,6 +305,26 @@ def pasting(tiny: bool, threshold: float | None) -> Workload:
     )
 
 
+def stepping(tiny: bool, kind: step_spec.Kind, lazy: bool, dtype: torch.dtype, classes: int = 360_232) -> Workload:
+    """A tenth of the rows have a gradient. The inputs are the counter, the tables, those rows and their gradient."""
+    (count, depth), tables = TINY_HEAD[1:] if tiny else (classes, 512), 2 if kind == "sgd" else 3
+    numbers = {name: torch.tensor(value, dtype=torch.float64, device="cpu") for name, value in STEP.items()}
+
+    def make(device: str) -> list[Tensor]:
+        rows = torch.randperm(count)[: count // 10].sort().values.to(device)
+        *floats, grad = (uniform((n, depth), dtype, device, 0.1).detach() for n in (*[count] * tables, len(rows)))
+        return [torch.zeros(step_spec.DIGITS, dtype=dtype, device=device), *floats, rows, grad]
+
+    def ours(_: ModuleType, *inputs: Tensor) -> tuple[Tensor, ...]:
+        names = "counter", *step_spec.WRITTEN[:tables], "rows", "grad"
+        given = numbers | dict(zip(names, inputs, strict=True))
+        XP.call("optimizer_step", [*map(given.get, step_spec.Inputs._fields)], step_spec.Options(kind, lazy))
+        return inputs[1:-2]
+
+    label = f"{kind} {'lazy' if lazy else 'exact'} {classes}"
+    return Workload("optimizer_step", label, dtype, make, ours, written=1 + tables)
+
+
 @functools.cache
 def by_name(tiny: bool) -> dict[str, Workload]:
     f32, bf16 = torch.float32, torch.bfloat16
@@ -314,6 +339,7 @@ def by_name(tiny: bool) -> dict[str, Workload]:
         *(loss(tiny, rows, 360_232, bf16, autocast=autocast) for autocast in (False, True) for rows in (128, 1024)),
         loss(tiny, 1024, 85_742, f32),
         top_k(tiny, 1024, 360_232, bf16),
+        *(stepping(tiny, "sgd", lazy, dtype, 200_000) for lazy in (True, False) for dtype in (f32, bf16)),
         *(x for dtype in (f32, bf16) for x in streaming(tiny, 256 * MB, dtype, (2, 0.37))),
     ]
     return {x.name: x for x in found}

@@ -192,4 +192,4 @@ class _Op:
         return function(*args)
 
 
-OPS.update({name: _Op(primitive).call for name, primitive in PRIMITIVES.items()})
+OPS.update({name: _Op(primitive).call for name, primitive in PRIMITIVES.items() if not primitive.mutates})

@@ -5,12 +5,16 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from tricaffe.ops.arrays import CPU_ENTRIES, DEVICE_ENTRIES, State
 from tricaffe.ops.host import ask_for_huge_pages
+from tricaffe.ops.step import spec as step_spec
 
 from ._framework import DTYPES, Torch
 
@@ -164,6 +168,25 @@ class InOp(Torch):
         for number in range(int(count)):
             state = step(number, state)
         return state
+
+    def optimiser(self, options: step_spec.Options, given: step_spec.Inputs) -> Callable[[Tensor, list[Tensor]], None]:
+        """A fused step makes one pass on a CPU, and is the only one that takes a gradient scaler's flag."""
+        device, fused = given.grad.device, given.grad.is_cpu or given.found_inf is not None
+        settings: dict[str, Any] = {
+            "lr": given.lr.item() if given.lr.is_cpu else given.lr,
+            "weight_decay": given.weight_decay.item(),
+            "maximize": options.maximize,
+            "found_inf": None if given.found_inf is None else (given.found_inf != 0).to(device, torch.float32),
+            "fused": fused,
+            "foreach": False,
+        }
+        if options.kind == "sgd":
+            momentum = 0.0 if given.mean is None else given.beta1.item()
+            settings |= {"momentum": momentum, "dampening": given.dampening.item(), "nesterov": options.nesterov}
+            return lambda grad, x: sgd(x[:1], [grad], [x[1] if momentum else None], **settings)
+        settings |= {name: getattr(given, name).item() for name in ("beta1", "beta2", "eps")}
+        settings["amsgrad"], step = given.largest is not None, given.step.to(device if fused else "cpu", torch.float32)
+        return lambda grad, x: adamw(x[:1], [grad], x[1:2], x[2:3], x[3:], [step - 1], **settings)
 
 
 class Traced(InOp):

@@ -173,8 +173,7 @@ def _register_reverse_mode(library: torch.library.Library, op: Any, schema: Sche
 def register(library: torch.library.Library, op: Any, schema: Schema) -> Caller:
     """Returns the function through which tricaffe calls the op."""
 
-    def call(inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
-        return schema.outputs(op(*schema.arguments(inputs, options)))
+    call = functools.partial(schema.call, op)
 
     def call_in_reverse_mode(inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
         if torch.compiler.is_compiling() or all(x is None or torch.func.debug_unwrap(x) is x for x in inputs):

@@ -98,7 +98,8 @@ class Prepared:
         ]
         self.outputs = primitive.outputs(options, *self.arrays)
         self.results = tuple([laid_out(x, self.arrays, slot) for slot, x in enumerate(self.outputs, len(inputs))])
-        self._is_empty = all(0 in x.shape for x in self.outputs)
+        self._is_empty = all(0 in x.shape for x in self.outputs) and not primitive.mutates
+        self.written = [slot for slot, x in enumerate(inputs) if x and primitive.input_name(slot) in primitive.mutates]
         self._is_cpu, self._has_kernels = self.device.type == "cpu", primitive.has_kernels(options)
 
     def plan(self, machine: Machine) -> Plan:
@@ -111,10 +112,12 @@ class Prepared:
             primitive.verify(self.options, self.arrays, *values)
         return self.run_on(path_of(primitive, self.device), inputs)
 
-    def run_on(self, path: str, inputs: Inputs, results: list[Tensor] | None = None) -> list[Tensor]:
+    def run_on(self, path: str, inputs: Sequence[Any], results: list[Tensor] | None = None) -> list[Tensor]:
         """The kernels and the loops fill `results`, if those are given."""
         if self._is_empty:
             return [allocate(x, inputs, self.device) for x in self.outputs]
+        if self.written:
+            torch.autograd.graph.increment_version([inputs[slot] for slot in self.written])
         if path == "formula" or not self._has_kernels:
             return self._run_formula(inputs)
         results = results or unfilled(self.results, self.device)
@@ -128,8 +131,10 @@ class Prepared:
             with import_module("tricaffe.ops.interpreter").mended():
                 self._launch(inputs, results)
         else:  # on a host copy, as in Triton itself
-            copies = run(self.primitive, [x if x is None else x.cpu() for x in inputs], self.options)
-            results = [x.copy_(copy) for x, copy in zip(results, copies, strict=True)]
+            copies: list[Any] = [x if x is None else x.cpu() for x in inputs]
+            found = [*run(self.primitive, copies, self.options), *[copies[slot] for slot in self.written]]
+            for x, copy in zip([*results, *[inputs[slot] for slot in self.written]], found, strict=True):
+                x.copy_(copy)
         return results
 
     def _launch(self, inputs: Inputs, results: list[Tensor]) -> None:
@@ -149,7 +154,7 @@ class Prepared:
     def _run_formula(self, inputs: Inputs) -> list[Tensor]:
         """The results have the strides that the fake kernel promises, and are no views."""
         device, placed = self.device, list[Any](inputs)
-        for slot in () if self._is_cpu else self.on_host:
+        for slot in () if self._is_cpu or self.written else self.on_host:  # a step reads them on the host
             placed[slot] = torch.full((), placed[slot].item(), dtype=scalar_type(device), device=device)
         with without_autocast(device):
             results = self.primitive.formula(InOp(self._is_cpu), self.options, *placed)

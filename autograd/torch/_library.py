@@ -1,5 +1,6 @@
 """Register every primitive under `torch.ops.tricaffe`, with its fake kernel, derivatives and batching."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from tricaffe.ops.primitive import AnyOptions, Primitive
 from tricaffe.ops.registry import PRIMITIVES
 
 from . import _derivatives, _executor, _onnx, _portable
-from ._framework import OPS, XP, Inputs, is_portable
+from ._framework import OPS, XP, Caller, Inputs, is_portable
 from ._schema import Schema
 
 _LIBRARY = torch.library.Library("tricaffe", "DEF")
@@ -43,8 +44,11 @@ def _register(primitive: Primitive) -> None:
     op = getattr(torch.ops.tricaffe, primitive.name).default
     _LIBRARY.impl(primitive.name, kernel(_executor.run), "CompositeExplicitAutograd")  # every device
     torch.library.register_fake(op, fake, lib=_LIBRARY)
-    torch.library.register_vmap(op, vmap, lib=_LIBRARY)
-    call_op = _derivatives.register(_LIBRARY, op, schema)
+    if primitive.mutates:
+        call_op: Caller = functools.partial(schema.call, op)
+    else:
+        torch.library.register_vmap(op, vmap, lib=_LIBRARY)
+        call_op = _derivatives.register(_LIBRARY, op, schema)
 
     def call(inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
         return _portable.run(primitive, inputs, options) if is_portable() else call_op(inputs, options)

@@ -11,7 +11,7 @@ from tricaffe.ops.primitive import AnyOptions, Primitive, outline
 from . import _onnx
 from ._arrays import Traced, without_autocast
 from ._buffers import layout_of
-from ._executor import common_device
+from ._executor import common_device, prepared
 from ._framework import XP, Inputs
 
 
@@ -30,6 +30,8 @@ def _run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[
 
 
 def run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
+    if primitive.mutates:  # no graph records an optimiser's step
+        return prepared(primitive, inputs, options).run_on("formula", inputs)
     if not torch.jit.is_tracing():
         return _run(primitive, inputs, options)
     with warnings.catch_warnings():  # the checks compare sizes, which are tensors there

@@ -73,7 +73,7 @@ def timeout_of(group: Any) -> datetime.timedelta:
 
 
 class Movable(torch.nn.Module):
-    """A module that hears when `to`, `cuda` or the like is called on it or on a model around it."""
+    """A module that hears when `to`, `load_state_dict` or the like is called on it or on a model around it."""
 
     def _moving(self, convert: Any) -> None:
         """`convert` is what each parameter goes through."""
@@ -88,6 +88,13 @@ class Movable(torch.nn.Module):
         self._moved(buffers)
         return result
 
+    def _loaded(self) -> None:
+        """It has loaded a state dict."""
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._loaded()
+
 
 def hooks_of_calls(module: torch.nn.Module) -> list[Any]:
     names = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
@@ -100,13 +107,13 @@ def as_kind(kind: type[Subclass], x: torch.Tensor) -> Subclass:
 
 
 def flagged_coalesced(x: torch.Tensor, indices: torch.Tensor | None) -> torch.Tensor:
-    """`x.coalesce()`, without the wait for a GPU if its indices are these very ones, which are known to rise."""
+    """`x`, marked as coalesced if its indices are these very ones, which are known to rise. That saves a wait."""
     try:
         own = x._indices()
         known = indices is not None and (own.data_ptr(), own.shape) == (indices.data_ptr(), indices.shape)
-        return x._coalesced_(True) if known else x.coalesce()
+        return x._coalesced_(True) if known else x
     except AttributeError:
-        return x.coalesce()
+        return x
 
 
 def version_of(x: torch.Tensor) -> object:

@@ -1,45 +1,67 @@
-"""Stochastic rounding to bfloat16, whose random bits depend only on a step's number and an entry's place."""
+"""Which parameters `tc.optim` rounds stochastically, and where their random bits start."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-DROPPED_BITS = 16  # of a float32
-TABLES = 3  # a parameter and two moments
+from tricaffe.ops.step.rounding import scrambled, to_digits
+
+from ._dtensor import is_dtensor
+from ._framework import XP
+from ._shards.collectives import gather
+from ._shards.wrapper import Wrapper
+
+_MARK = "tricaffe_centres"
 
 
-def _scrambled(x: Tensor) -> Tensor:
-    """A hash of the low 32 bits of int64 numbers. No product overflows."""
-    x = x & 0xFFFFFFFF
-    for _ in range(2):
-        x = ((x ^ (x >> 16)) * 0x45D9F3B) & 0xFFFFFFFF
-    return x ^ (x >> 16)
+def mark_as_centres(weight: Tensor | None) -> None:
+    """An optimiser sees parameters, and not their modules."""
+    if not hasattr(weight, _MARK) and isinstance(weight, torch.nn.Parameter):
+        setattr(weight, _MARK, True)
 
 
-def _keys(seeds: Tensor, places: Tensor) -> Tensor:
-    """16 bits for each seed and place."""
-    return (_scrambled(seeds[:, None] ^ places) >> DROPPED_BITS).int()
+def are_centres(parameter: Tensor) -> bool:
+    return hasattr(parameter, _MARK)
 
 
-class Rounding:
-    """One step's rounding of a parameter and of its state, for the rows that this rank holds from `first_row` on.
+def own_rows(x: Any) -> Tensor:
+    """This rank's, as a plain tensor that shares their memory."""
+    return x.local if isinstance(x, Wrapper) else x.to_local() if is_dtensor(x) else x
 
-    An entry's bits are the exclusive or of its row's key and its column's. That costs far less than a hash for each
-    entry, and any two entries' bits are still independent.
+
+def first_row(parameter: Any) -> int:
+    """Of `own_rows`, in the whole parameter."""
+    if isinstance(parameter, Wrapper):
+        return parameter.sharding.own_rows(len(parameter)).start
+    if not is_dtensor(parameter):
+        return 0
+    from torch.distributed.tensor import Replicate, Shard
+
+    mesh, rows = parameter.device_mesh, range(len(parameter))
+    for axis, placement in enumerate(parameter.placements):
+        if type(placement) is Shard and placement.dim == 0:
+            each = -(-len(rows) // mesh.size(axis))
+            rows = rows[mesh.get_local_rank(axis) * each :][:each]
+        elif type(placement) is not Replicate:
+            raise ValueError(f"a DTensor must be split by rows alone for this step, got {parameter.placements}")
+    return rows.start
+
+
+def first_counter(parameter: Any, place: int) -> Tensor:
+    """From a checksum of the whole parameter, and its `place` in the optimiser. Every rank that has rows must call it.
+
+    So a later optimiser has other bits, though no generator is touched, and replicas have the same.
     """
+    local = own_rows(parameter).detach()
+    bits = local.view(torch.int16)[:, None].flatten(1).sum(1, dtype=torch.int16)  # a wider sum would copy the rows
+    numbers = first_row(parameter) + torch.arange(len(local), device=local.device)
+    checksum = scrambled(bits ^ scrambled(numbers)).sum()
+    if isinstance(parameter, Wrapper) and not parameter.sharding.alone:
+        checksum = gather(checksum[None], parameter.sharding.group).sum()
+    elif is_dtensor(parameter):
+        from torch.distributed.tensor import DTensor, Partial
 
-    def __init__(self, step: Tensor, first_row: int, parameter: Tensor) -> None:
-        device, self.first_row = parameter.device, first_row
-        step = step.to(device, torch.int64, non_blocking=parameter.is_cuda)
-        self.row_seeds, seeds = _scrambled(step * 2 * TABLES + torch.arange(2 * TABLES, device=device)).chunk(2)
-        self.columns = _keys(seeds, torch.arange(parameter.shape[1:].numel(), device=device))
-
-    def __call__(self, parts: list[Tensor], rows: Tensor) -> list[Tensor]:
-        """Round these rows of each table, which come in float32 and are overwritten."""
-        keys, rounded = _keys(self.row_seeds, rows + self.first_row), []
-        for number, part in enumerate(parts):
-            table = min(number, TABLES - 1)  # with the second moment's bits, its running maximum stays above it
-            noise = (keys[table, :, None] ^ self.columns[table]).view(part.shape)
-            # A GPU's NaN has every bit set, so a carry would turn it into 0. This one has room.
-            bits = part.nan_to_num_(torch.nan, torch.inf, -torch.inf).view(torch.int32)
-            rounded.append(bits.add_(noise).bitwise_right_shift_(DROPPED_BITS).short().view(torch.bfloat16))
-        return rounded
+        placements = [Partial() if x.is_shard() else x for x in parameter.placements]
+        checksum = DTensor.from_local(checksum, parameter.device_mesh, placements).full_tensor()
+    return to_digits(XP, scrambled(scrambled(checksum) + place) << 30).to(parameter.dtype)

@@ -42,7 +42,12 @@ class Schema:
         self._tensors, self._listed = len(primitive.inputs), primitive.inputs[-1].endswith("[]")
         self._several = primitive.several_outputs
         self._nested: Any = typing.get_type_hints(primitive.options).get("forward")
-        tensors = {bare: f"Tensor{name[len(bare) :]}" for name in primitive.inputs for bare in [name.rstrip("?[]")]}
+        written = {name: f"(a{number}!)" for number, name in enumerate(primitive.mutates)}
+        tensors = {
+            bare: f"Tensor{written.get(bare, '')}{name[len(bare) :]}"
+            for name in primitive.inputs
+            for bare in [name.rstrip("?[]")]
+        }
         self._types, self._added = tensors | _option_types(primitive.options), dict(primitive.added)
         self._names = [*(name for name in self._types if name not in self._added), *self._added]
         # From the primitive's order to the schema's, and back.
@@ -58,7 +63,8 @@ class Schema:
             f"{self._types[name]} {name}" + (f"={self._added[name]!r}" if name in self._added else "")
             for name in self._names
         ]
-        return f"{self.primitive.name}({', '.join(arguments)}) -> Tensor{'[]' if self._several else ''}"
+        result = "Tensor[]" if self._several else "Tensor" if self.primitive.returns else "()"
+        return f"{self.primitive.name}({', '.join(arguments)}) -> {result}"
 
     def inputs(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         """From the arguments, or from anything that has an entry for each. The dispatcher drops trailing defaults."""
@@ -79,8 +85,11 @@ class Schema:
         flat = (*inputs, *options[:-1], *options[-1]) if self._nested else (*inputs, *options)
         return [flat[i] for i in self._sources]  # torch.compile traces this method, and no `itemgetter`
 
+    def call(self, op: Any, inputs: Sequence[Any], options: AnyOptions) -> Sequence[Any]:
+        return self.outputs(op(*self.arguments(inputs, options)))
+
     def result(self, outputs: Sequence[Any]) -> Any:
-        return list(outputs) if self._several else outputs[0]
+        return list(outputs) if self._several else outputs[0] if outputs else None
 
     def outputs(self, result: Any) -> Sequence[Any]:
-        return result if self._several else (result,)
+        return result if self._several else () if result is None else (result,)

@@ -31,17 +31,19 @@ def two_cases(monkeypatch):
 
 def rows(capsys):
     return re.findall(
-        r"^  (\w+) .*? (kernels|interpreter|formula|CPU loops) .* (ok|FAILED)$", capsys.readouterr().out, re.M
+        r"^  ([\w.]+) .*? (kernels|interpreter|formula|CPU loops) .* (ok|FAILED)$", capsys.readouterr().out, re.M
     )
 
 
 def test_every_function_has_a_row():
-    assert {case.op for case in CASES} == set(tc.__all__) - {"nn", "optim"}
+    assert {case.op for case in CASES} == {*tc.__all__, *(f"optim.{x}" for x in tc.optim.__all__)} - {"nn", "optim"}
     reached = {case.primitive for case in CASES} | {"label_cosine" for case in CASES if "curriculum" in case.options}
     assert reached == {name for name in PRIMITIVES if not name.endswith("_backward")}
 
 
-@pytest.mark.parametrize(("framework", "cases"), [("torch", CASES), ("jax", CASES[::3])], ids=["torch", "jax"])
+@pytest.mark.parametrize(
+    ("framework", "cases"), [("torch", CASES), ("jax", [x for x in CASES[::3] if x.in_jax])], ids=["torch", "jax"]
+)
 def test_it_passes_and_names_each_path(framework, cases, monkeypatch, capsys):
     """JAX is slow to compile, and test_package.py runs all of its cases."""
     monkeypatch.setattr(_check, "CASES", cases)

@@ -18,10 +18,13 @@ from tests.support import switches
 from tests.support.cases import BY_NAME, CASES
 from tests.support.frontends import NchwJax, differentiate
 from tricaffe._tune.calls import planned
+from tricaffe._tune.workloads import STEP
 from tricaffe.ops import launch, offline, tuning
 from tricaffe.ops.launch import Machine
 from tricaffe.ops.roi_align import plan as roi_plan
+from tricaffe.ops.step import spec as step_spec
 from tricaffe.torch import _executor
+from tricaffe.torch._framework import XP
 
 from .idle_gpu import idle_gpu
 from .pairs import PAIRS
@@ -34,7 +37,7 @@ LOSS_PRODUCTS = ("loss_statistics", "loss_logits_backward", "loss_centres_backwa
 PRODUCTS = ("roi_tiles", "roi3d_tiles", "top_k_search", *LOSS_PRODUCTS)
 
 STREAMING_CASES = r"(power 2|tile x3|one_hot 16|angular_margin) 256MB bf16"
-MAIN_CASES = rf"{STREAMING_CASES}|roi_align FPN 1024x7x7|roi_align_3d| 1024x360232 bf16|^paste"
+MAIN_CASES = rf"{STREAMING_CASES}|roi_align FPN 1024x7x7|roi_align_3d| 1024x360232 bf16|^paste|sgd lazy \d+ bf16"
 LOSS_VARIANTS = r" 128x360232 (float32-weight )?bf16| 1024x360232 (float32-weight|fp16)|x85742x3| 1024x85742 float32"
 
 
@@ -203,6 +206,31 @@ def pasting(arch):
             tc.paste_masks(masks, boxes.long() if dtype == torch.float16 else boxes, size, threshold=threshold)
 
     assert len(_fitting(planned(paste, Machine(arch)), arch)) == 4
+
+
+def steps(arch):
+    """Every option of each optimiser fits, and moves 16 bytes at a time. A new rate or row count compiles nothing."""
+
+    def step(kind, dtype, lazy, count=300, depth=512, lr=0.1, **options):
+        x = torch.ones(1000 + count, depth, dtype=dtype, device="meta")
+        tables = [torch.empty_like(x) for _ in range(1 if kind == "sgd" else 3)]
+        given = {name: torch.tensor(value) for name, value in (STEP | {"lr": lr}).items()}
+        given |= dict(zip(step_spec.WRITTEN, [x, *tables], strict=False)) | {"counter": x.new_ones(8)}
+        given |= {"rows": x.new_ones(count, dtype=torch.int64), "grad": x.new_ones(count, depth)}
+        given |= dict.fromkeys(("grad_scale", "found_inf"), x.new_ones((), dtype=torch.float32))
+        inputs = [*map(given.get, step_spec.Inputs._fields)]
+        options = step_spec.Options(kind, lazy, first_row=count, **options)
+        return planned(lambda: XP.call("optimizer_step", inputs, options), Machine(arch))
+
+    launches = step("sgd", torch.bfloat16, True) + step("sgd", torch.float16, False, nesterov=True, maximize=True)
+    launches += step("adamw", torch.bfloat16, False) + step("adamw", torch.float32, True, depth=200)
+    launches += step("adamw", torch.float64, False, depth=5000)
+    found = _fitting(launches, arch)
+    for count, lr in ((1, 1.0), (16, 0.0), (2**22, 1e-9)):
+        launches += step("sgd", torch.bfloat16, True, count, lr=lr)
+    assert len(_fitting(launches, arch)) == len(found) == 10
+    for code in (assembly.report(compiled) for name, compiled in found if name == "step"):
+        assert code.load_bits == code.store_bits == 128, code
 
 
 def jax_pasting():

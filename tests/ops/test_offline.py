@@ -74,6 +74,12 @@ def test_pasting_fits(check, arch):
     check("pasting", arch)
 
 
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "gfx942", "gfx1100"])
+@pytest.mark.where("oldest", arch=["sm_90"])
+def test_steps_fit(check, arch):
+    check("steps", arch)
+
+
 def test_maps_of_whole_numbers_compile(check):
     check("masks", "sm_90")
 

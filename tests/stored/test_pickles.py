@@ -1,4 +1,4 @@
-"""What earlier releases stored: format 1 is commit 99ecbbd, 2 is ab4760b, and 3 is e1d26d3."""
+"""What earlier releases stored: format 1 is commit 99ecbbd, 2 is ab4760b, 3 is e1d26d3, and 4 is 6f931cd."""
 
 import copy
 import io
@@ -14,7 +14,7 @@ from . import write
 
 pytestmark = pytest.mark.oldest
 
-every_format = pytest.mark.parametrize("version", [1, 2, 3])
+every_format = pytest.mark.parametrize("version", [1, 2, 3, 4])
 
 
 @pytest.fixture(autouse=True)
@@ -69,19 +69,35 @@ def test_old_poolers_keep_their_scales_on_a_padded_canvas():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_exported_and_scripted_files_give_what_they_gave(version):
     found = stored(version, "graphs")
-    assert len(found) >= (1, 3, 4)[version - 1]
+    assert len(found) >= (1, 3, 4, 4)[version - 1]
     for name, (data, inputs, results) in found.items():
         file = io.BytesIO(data.numpy().tobytes())
         graph = torch.export.load(file).module() if name == "exported" else torch.jit.load(file)
         torch.testing.assert_close(graph(*inputs), results)
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_swapped_extractors_give_what_they_gave_without_their_libraries(version):
     found = stored(version, "extractors")
     assert len(found) == 3
     for module, inputs, result in found.values():
         torch.testing.assert_close(module(*inputs), result)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("as_state_dict", [False, True])
+def test_an_optimiser_resumes(version, as_state_dict):
+    found = stored(version, "optimisers")
+    assert len(found) == 4
+    for head, optimizer, grad, wanted in found.values():
+        if as_state_dict:
+            state, optimizer = optimizer.state_dict(), type(optimizer)(head.parameters())
+            optimizer.load_state_dict(state)
+        head.weight.grad = grad.to_sparse(1)
+        optimizer.step()
+        rounding = 2**-6 if wanted.dtype == torch.bfloat16 else 1e-6
+        torch.testing.assert_close(head.weight.detach(), wanted, rtol=0, atol=rounding * wanted.abs().max().item())
+        assert "step" not in optimizer.param_groups[0]
 
 
 def test_pickled_statistics():

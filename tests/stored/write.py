@@ -4,7 +4,9 @@ To add a format, install its commit beside the oldest PyTorch, and run this. It 
 more where `make test-detectors` runs, for the swapped extractors.
 """
 
+import copy
 import io
+import itertools
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -89,6 +91,19 @@ def extractors():
     yield "detectron2 rotated", ROIPooler(2, [1 / 8, 1 / 16], 2, "ROIAlignRotated"), (maps, turned)
 
 
+def optimisers():
+    """By name: a head and its optimiser after two steps, a further gradient, and the weight after that one's step."""
+    found = {}
+    for kind, dtype in itertools.product(("SGD", "AdamW"), (torch.float32, torch.bfloat16)):
+        head, options = tc.nn.ArcFaceLoss(5, 4, dtype=dtype), {"momentum": 0.9} if kind == "SGD" else {}
+        optimizer = getattr(tc.optim, kind)(head.parameters(), 0.1, lazy=True, **options)
+        for grad in torch.randn(3, 5, 4).to(dtype):
+            before, head.weight.grad = copy.deepcopy((head, optimizer)), grad.to_sparse(1)
+            optimizer.step()
+        found[f"{kind} {dtype}"] = *before, grad, head.weight.detach()
+    return found
+
+
 def with_results(found):
     return {name: (module, inputs, module(*inputs).detach()) for name, module, inputs in found}
 
@@ -103,6 +118,7 @@ if __name__ == "__main__":
     kinds = (
         {"extractors": swapped} if find_spec("mmdet") else {"format": lambda: with_results(modules()), "graphs": graphs}
     )
+    kinds |= {"optimisers": optimisers} if hasattr(tc, "optim") and "format" in kinds else {}
     for kind, make in kinds.items():
         if not (path := Path(sys.argv[1], f"{kind}{sys.argv[2]}.pt")).exists():
             torch.save(make(), path)

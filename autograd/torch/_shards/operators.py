@@ -124,7 +124,7 @@ def _into_sparse(op: Any, given: Arguments, x: Wrapper, own: Callable[[Tensor], 
             x.local = x.local.to_dense()  # as autograd does when a dense gradient joins a sparse one
     result = _call(op, given, own)
     if x.local.is_sparse and not x.local.is_coalesced():
-        x.local.copy_(x.local.coalesce())
+        x.local.copy_(scalings.coalesced(x.local))
     return result
 
 

@@ -26,6 +26,15 @@ def keeps_zeros(name: str, others: Sequence[Any]) -> bool:
     return all(x is None or isinstance(x, int | float) for x in (low, high)) and (low or 0) <= 0 <= (high or 0)
 
 
+def summed(x: Tensor) -> Tensor:
+    """`coalesce`, in float32 if there are repeated 16-bit rows to add: in bfloat16, a sum of ones stops at 256."""
+    return x if x.is_coalesced() else (x.float() if x.itemsize < 4 else x).coalesce()
+
+
+def coalesced(x: Tensor) -> Tensor:
+    return summed(x).to(x.dtype)
+
+
 def cannot_add(x: Tensor, y: Tensor) -> bool:
     """On a CPU, PyTorch has no sum of two sparse float16 tensors."""
     return x.is_sparse and y.is_sparse and x.is_cpu and x.dtype == torch.float16

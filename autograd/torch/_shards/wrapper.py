@@ -12,6 +12,7 @@ from torch import Tensor
 from tricaffe.ops.margin_loss.shards import Split
 
 from .._private import Unscalable, make_wrapper, version_of
+from .scalings import coalesced
 
 
 class ShardedError(RuntimeError):
@@ -93,7 +94,7 @@ class Wrapper(Unscalable):
 
     def like(self, local: Tensor) -> Self:
         """With other values in this one's rows."""
-        return type(self)(local.coalesce() if local.is_sparse else local.contiguous(), self.sharding, len(self))
+        return type(self)(coalesced(local) if local.is_sparse else local.contiguous(), self.sharding, len(self))
 
     def viewing(self, local: Tensor, rows: int) -> Self:
         with torch.inference_mode(self.is_inference()):

@@ -279,6 +279,31 @@ class Checks:
         assert not isinstance(model.head.weight, DTensor)
         score()
 
+    def bfloat16_centres(self):
+        """Under DDP and FSDP2, steps far below the spacing give the bits of one device."""
+        for wrap in (
+            torch.nn.parallel.DistributedDataParallel,
+            lambda head: fully_shard(head, mesh=self.line),
+            lambda head: fully_shard(head, mesh=self.grid),
+        ):
+            torch.manual_seed(0)
+            plain = tc.nn.ArcFaceLoss(41, 16, dtype=torch.bfloat16)
+            model, before = wrap(copy.deepcopy(plain)), plain.weight.detach().clone()
+            (weight,) = model.parameters()
+            optimizers = [tc.optim.AdamW([x], 2e-6) for x in (weight, plain.weight)]
+            for _ in range(3):
+                model.zero_grad()
+                model(uniform(8, 16).bfloat16()[self.rows], torch.arange(8)[self.rows]).backward()
+                plain.weight.grad = whole(weight.grad)
+                for optimizer in optimizers:
+                    optimizer.step()
+            assert torch.equal(whole(weight), plain.weight)
+            assert (plain.weight != before)[before.abs() > 0.01].any()
+        by_columns = fully_shard(copy.deepcopy(plain), mesh=self.line, shard_placement_fn=lambda _: Shard(1))
+        by_columns.weight.grad = torch.ones_like(by_columns.weight)
+        with pytest.raises(ValueError, match="split by rows alone"):
+            tc.optim.SGD(by_columns.parameters()).step()
+
     def fsdp_beside_sharded_head(self):
         torch.manual_seed(0)
         plain = Detector(tc.nn.ArcFaceLoss(7, 8, dtype=torch.float64))

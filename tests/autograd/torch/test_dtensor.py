@@ -9,7 +9,7 @@ from tests.support.ranks import assert_passed, run_checks
 
 WORKER = f"{__package__}.dtensor_worker"
 CHECKS = """placements unit_axes box_lists no_gather own_rows head errors second_derivatives compiled
-top_k sampled_curriculum ddp fsdp fsdp_beside_sharded_head"""
+top_k sampled_curriculum ddp fsdp bfloat16_centres fsdp_beside_sharded_head"""
 
 
 @pytest.fixture(scope="module")

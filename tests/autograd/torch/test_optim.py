@@ -30,8 +30,7 @@ lazy_or_not = pytest.mark.parametrize("lazy", [False, True], ids=["exact", "lazy
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(tc.optim, "CPU_ENTRIES", 40)
-    monkeypatch.setattr(tc.optim, "DEVICE_ENTRIES", 40)
+    monkeypatch.setattr("tricaffe.torch._arrays.CPU_ENTRIES", 40)
 
 
 class Run:
@@ -270,7 +269,7 @@ def test_an_ordinary_step_makes_nothing_dense_and_needs_no_size_from_the_data(la
         loss.backward()
         clip_grad_norm_(run.parameters, 0.05)
         run.optimizer.step()
-    assert "index_select" in used and not used & {"_coalesce", "nonzero", "_local_scalar_dense", "_to_dense"}
+    assert "optimizer_step" in used and not used & {"_coalesce", "nonzero", "_local_scalar_dense", "_to_dense"}
     assert made and max(made) < run.head.weight.numel() / 2
 
 

@@ -21,7 +21,7 @@ FORWARD_MODE = {
     "_AutoDispatchBelowAutograd",
     "_after_autograd_keyset",
 }
-OTHERS = {"_get_backend", "_device_types", "_timeout", "_apply"}
+OTHERS = {"_get_backend", "_device_types", "_timeout", "_apply", "_load_from_state_dict"}
 OTHERS |= {"_make_subclass", "_coalesced_", "_version", "_indices"}
 OTHERS |= {"_make_wrapper_subclass", "_set_storage_data_ptr_access_error_msg", "_cdata", "_schema"}
 OTHERS |= {"_autograd", "_get_current_graph_task_keep_graph"}

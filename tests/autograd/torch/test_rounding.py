@@ -1,8 +1,10 @@
-"""`tc.optim` on bfloat16 parameters with sparse gradients."""
+"""`tc.optim` on bfloat16 parameters."""
 
 import copy
 import io
+import json
 import math
+import pickle
 
 import pytest
 import torch
@@ -11,7 +13,6 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tricaffe.torch as tc
-from tricaffe.torch._rounding import Rounding
 
 from .test_optim import DEVICE, SETTINGS, every_setting, lazy_or_not
 
@@ -31,7 +32,10 @@ def step(optimizer, grad, count=1):
 
 def tables(optimizer):
     (x,) = optimizer.param_groups[0]["params"]
-    return [x.detach(), *(table for _, table in sorted(optimizer.state[x].items()) if table.ndim)]
+    return [
+        x.detach(),
+        *(table for name, table in sorted(optimizer.state[x].items()) if table.ndim and name != "rounding"),
+    ]
 
 
 @lazy_or_not
@@ -63,19 +67,85 @@ def test_the_parameter_and_its_state_follow_float64_on_average(kind, options, la
     assert tables(ours)[0].double().mean().item() - 1 == pytest.approx(x.item() - 1, rel=0.1)
 
 
-def test_each_value_goes_to_one_of_its_two_neighbours():
-    special = [0.0, -0.0, 1.5, math.inf, -math.inf, torch.finfo(torch.bfloat16).max]
-    x = torch.cat([torch.tensor(special), torch.randn(90) * 10.0 ** torch.arange(-45, 0, 0.5)]).to(DEVICE)
-    nans = torch.tensor([0x7FFFFFFF, -1, 0x7F800001], dtype=torch.int32, device=DEVICE).view(torch.float32)
-    wide = torch.cat([x, nans]).repeat(4000, 1)
-    (out,) = Rounding(torch.tensor(3), 0, wide)([wide.clone()], torch.arange(4000, device=DEVICE))
-    assert out[:, -3:].isnan().all() and torch.equal(
-        out[:, :6].float().view(torch.int32), wide[:, :6].view(torch.int32)
-    )
-    (low, high), x = out[:, 6:-3].aminmax(dim=0), x[6:].double()
-    assert ((low == high) | (low.view(torch.int16) - high.view(torch.int16)).abs().eq(1)).all()
-    spacing = (x.abs() / 128).clamp(min=2.0**-133)
-    assert ((out[:, 6:-3].double().mean(0) - x).abs() < 0.04 * spacing).all()
+@pytest.mark.parametrize("kind", ["SGD", "AdamW"])
+def test_a_new_optimiser_has_new_bits(kind):
+    """As in federated rounds. With the same bits in each, nearly nine entries in ten would never move."""
+    x = ones(64, 64)
+    for _ in range(50):
+        step(getattr(tc.optim, kind)([x], 1e-4, weight_decay=0.0), torch.ones(64, 64), 4)
+    assert (x == 1).float().mean() < 0.02 and x.float().mean().item() == pytest.approx(0.98, abs=6e-4)
+
+
+def test_the_bits_go_on_where_adamws_count_has_stopped():
+    step(optimizer := tc.optim.AdamW([x := ones(64, 64)], 1e-4, (0.0, 0.0), weight_decay=0.0), torch.ones(64, 64))
+    optimizer.state[x]["step"].fill_(2**24)
+    step(optimizer, torch.ones(64, 64), 199)
+    assert optimizer.state[x]["step"] == 2**24 and (x == 1).float().mean() < 0.02
+
+
+def test_equal_parameters_of_one_optimiser_round_apart():
+    both = [ones(64, 64), ones(64, 64)]
+    for x in both:
+        x.grad = torch.ones_like(x).to_sparse(1)
+    tc.optim.SGD(both, 2**-9).step()
+    assert (both[0] == both[1]).float().mean().item() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("beside_a_sample", [False, True])
+def test_repeated_rows_are_summed_in_float32(dtype, beside_a_sample):
+    head = tc.nn.ArcFaceLoss(40, 6, sample_rate=0.2, sparse_grad=True, device=DEVICE, dtype=dtype)
+    labels = torch.zeros(4992, dtype=torch.int64, device=DEVICE)
+    if beside_a_sample:  # whose graph keeps the hooks that coalesce
+        (loss := 0 * head(torch.ones(1, 6, device=DEVICE, dtype=dtype), labels[:1])).backward()
+    torch.nn.functional.embedding(labels, head.weight, sparse=True).sum().backward()
+    torch.nn.init.zeros_(head.weight)
+    tc.optim.SGD(head.parameters(), 1.0).step()
+    assert head.weight[0].tolist() == [-4992] * 6 and (not beside_a_sample or loss.grad_fn)
+
+
+def _swapped_in(head):
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        head.load_state_dict(copy.deepcopy(head.state_dict()))
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    return head
+
+
+def _written_in(head):
+    head._parameters["weight"] = torch.nn.Parameter(head.weight.detach())
+    head(torch.ones(1, 64, device=DEVICE), torch.zeros(1, dtype=torch.int64, device=DEVICE))
+    return head
+
+
+@pytest.mark.parametrize("kind", ["SGD", "AdamW"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        lambda head: head,
+        copy.deepcopy,
+        lambda head: pickle.loads(pickle.dumps(head)),
+        lambda head: head.with_classes(range(64)),
+        lambda head: head.to("meta").to_empty(device=DEVICE),
+        lambda head: head.load_state_dict(head.state_dict(), assign=True) and head,
+        _swapped_in,
+        _written_in,
+    ],
+    ids=["built", "copied", "pickled", "with_classes", "to_empty", "assigned", "swapped", "written"],
+)
+def test_a_heads_dense_gradient_is_rounded_stochastically(kind, way):
+    weight = torch.nn.init.ones_(way(tc.nn.ArcFaceLoss(64, 64, device=DEVICE).bfloat16()).weight)
+    optimizer, weight.grad = getattr(tc.optim, kind)([weight], 2e-4, weight_decay=0.0), torch.ones_like(weight)
+    for _ in range(25):
+        optimizer.step()
+    assert weight.float().mean().item() == pytest.approx(0.995, abs=4e-4)
+
+
+@every_setting
+def test_a_groups_options_are_plain(kind, options):
+    groups = Run(kind, options, False).train([0]).optimizer.state_dict()["param_groups"]
+    assert json.loads(json.dumps(groups))[0]["lr"] == options["lr"]
 
 
 class Run:
@@ -112,15 +182,14 @@ def test_a_resumed_run_is_an_unbroken_one_through_pytorchs_optimiser_and_with_ot
     second, (weights, state) = Run(kind, options, lazy), torch.load(file, map_location="cpu")
     second.head.load_state_dict(weights)
     second.optimizer.load_state_dict(state)
-    for name in ("CPU_ENTRIES", "DEVICE_ENTRIES"):
-        monkeypatch.setattr(tc.optim, name, 3 * 6)
+    monkeypatch.setattr("tricaffe.torch._arrays.CPU_ENTRIES", 3 * 6)
     assert_same_bits(copy.deepcopy(second).train(range(2, 5)), unbroken)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
 @pytest.mark.parametrize("counted", [True, False])
 def test_a_distributed_checkpoint_of_sgd(tmp_path, counted):
-    """Those of formats 1 to 3 have no count of the steps."""
+    """Those of formats 3 and 4 have no counter, and format 4 has a count of SGD's steps."""
 
     def state(run):
         return dict(zip(("model", "optimizer"), get_state_dict(run.head, run.optimizer), strict=True))
@@ -128,8 +197,11 @@ def test_a_distributed_checkpoint_of_sgd(tmp_path, counted):
     first, second = Run(*SETTINGS[1], True).train(range(2)), Run(*SETTINGS[1], True)
     saved, loaded = state(first), state(second)
     if not counted:
-        del saved["optimizer"]["param_groups"][0]["step"]
-        first.optimizer.param_groups[0]["step"].zero_()
+        del saved["optimizer"]["state"]["weight"]["rounding"]
+        saved["optimizer"]["param_groups"][0]["step"] = torch.tensor(2)
+        first.optimizer.state[first.head.weight]["rounding"] = loaded["optimizer"]["state"]["weight"][
+            "rounding"
+        ].clone()
     dcp.save(saved, checkpoint_id=tmp_path)
     dcp.load(loaded, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=not counted))
     set_state_dict(
@@ -159,7 +231,7 @@ def test_a_scaler_and_a_skipped_step_change_no_bit(kind, options, lazy):
 
 
 @every_setting
-def test_a_dense_gradient_is_rounded_as_pytorch_does(kind, options):
+def test_any_other_dense_gradient_is_rounded_as_pytorch_does(kind, options):
     options = options | {"fused": None}  # on a CPU, PyTorch 2.11's own fused SGD is wrong in bfloat16, and unrepeatable
     both = [getattr(library, kind)([ones(8, 8)], **options) for library in (tc.optim, torch.optim)]
     for grad in torch.randn(3, 8, 8, device=DEVICE).bfloat16():

@@ -19,6 +19,7 @@ from ..._arrays import Traced
 from ..._framework import XP, describe, untraced
 from ..._functions import autocast_type, cosine_top_k, loss_options
 from ..._private import hooks_of_calls
+from ..._rounding import mark_as_centres
 from .._base import MarginLayer
 from .classes import FRESH, checked_classes, move_centres
 from .curriculum import advance, no_calls
@@ -97,6 +98,8 @@ class Head(MarginLayer):
         elif name == "curriculum" and value is not None and self.curricular:
             raise AttributeError("a curricular head takes its curriculum from t: call t.fill_()")
         super().__setattr__(name, value)
+        if name == "weight":
+            mark_as_centres(value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_calls"}
@@ -109,6 +112,12 @@ class Head(MarginLayer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._options += self._fill_in()
+        self._loaded()
+
+    def _loaded(self) -> None:
+        """Copying, converting or loading may have put another parameter in the weight's place."""
+        for name, parameter in self.named_parameters():
+            mark_as_centres(parameter if "weight" in name else None)
 
     def _fill_in(self) -> tuple[str, ...]:
         missing = tuple(name for name in _LATER if not hasattr(self, name))
@@ -121,6 +130,7 @@ class Head(MarginLayer):
         return torch.empty(classes * self.sub_centers, self.embedding_size, device=device, dtype=dtype)
 
     def _moved(self, buffers: dict[str, Tensor]) -> None:
+        self._loaded()
         if self.curricular and self.t.itemsize < 4:  # 16 bits would round most updates away
             self.t = buffers["t"].to(self.t.device, torch.float32)
 
@@ -165,6 +175,7 @@ class Head(MarginLayer):
         vars(head)["num_classes"] = len(wanted)
         rows = head._new_weight(len(wanted), weight.device, weight.dtype)
         head.register_parameter("weight", torch.nn.Parameter(rows, weight.requires_grad))
+        head._loaded()
         if FRESH in wanted:
             torch.nn.init.normal_(head.weight, std=_DEVIATION)
         self._move_centres(head, wanted)
@@ -267,6 +278,8 @@ class Head(MarginLayer):
             self._checked_options(embeddings, return_stats),
         )
         names, inputs = ("embeddings", "weight", "labels", *VALUES), (embeddings, self.weight, labels, *values)
+        if not torch.compiler.is_compiling():  # some loaders write straight into a module's table of parameters
+            mark_as_centres(inputs[1])
         return list(_dtensor.locally(lambda *plain: self._step(peers, options, *plain), names, inputs))
 
     def _step(

@@ -61,6 +61,8 @@ def sparse_rows(weight: Tensor, rows: Tensor) -> Tensor:
 
     def before(grads: Sequence[Tensor | None]) -> tuple[Tensor | None]:
         (grad,) = grads
+        if grad is not None and grad.is_sparse and grad.itemsize < 4:  # or accumulating would add repeated rows
+            grad = scalings.coalesced(grad)
         if grad is not None and weight.grad is not None and scalings.cannot_add(weight.grad, grad):
             grad, weight.grad = (weight.grad.float() + grad.float()).half(), None
         # Accumulating drops the mark of a coalesced gradient.
@@ -69,7 +71,8 @@ def sparse_rows(weight: Tensor, rows: Tensor) -> Tensor:
 
     def after(*_: object) -> None:
         if (grad := weight.grad) is not None and grad.is_sparse:
-            weight.grad = as_kind(SparseGradient, flagged_coalesced(as_kind(Tensor, grad), next(iter(rising), None)))
+            grad = flagged_coalesced(as_kind(Tensor, grad), next(iter(rising), None))
+            weight.grad = as_kind(SparseGradient, scalings.coalesced(grad))
         rising.clear()
 
     if node := _new_accumulator(weight, taken):
@@ -98,7 +101,7 @@ class SparseGradient(Tensor):
 
     def entries(self) -> Tensor:
         """Those that are stored, as a plain dense tensor; or one zero."""
-        values = as_kind(Tensor, self).detach().coalesce().values()
+        values = scalings.coalesced(as_kind(Tensor, self).detach()).values()
         return values if len(values) else values.new_zeros(1, 1)
 
     @classmethod

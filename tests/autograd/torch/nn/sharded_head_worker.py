@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from bench.gpu import cuda
 from tests.support import reference
 from tricaffe.torch import optim
-from tricaffe.torch.nn import ShardedArcFaceLoss
+from tricaffe.torch.nn import ArcFaceLoss, ShardedArcFaceLoss
 from tricaffe.torch.nn._heads import classes as moving
 
 from .sharded_worker import DEPTH, EXACT, ROWS, Checks, run_ranks
@@ -185,6 +185,14 @@ class HeadChecks(Checks):
                 scaler.update()
             assert torch.equal(self.whole(head, head.weight), whole.cpu())
             assert not torch.equal(whole.cpu(), weight.bfloat16())
+        head, grad = self.head(weight, torch.bfloat16, sub_centers=2), torch.ones_like(whole)
+        alone = ArcFaceLoss(len(weight) // 2, weight.shape[1], sub_centers=2, device=self.device, dtype=torch.bfloat16)
+        alone.load_state_dict({"weight": weight})
+        for each in (head, alone):  # a dense gradient
+            each.weight.grad = grad
+            optim.AdamW(each.parameters(), 1e-5).step()
+        assert torch.equal(self.whole(head, head.weight), alone.weight.cpu())
+        assert not torch.equal(alone.weight.cpu(), weight.bfloat16())
 
     def odd_calls(self):
         embeddings, weight, labels = self.problem(23)
