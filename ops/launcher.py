@@ -35,7 +35,7 @@ class Launcher:
         launch = self.launch
         compiled = launch.kernel[(launch.programs,)](*self._arguments(buffers), **launch.options())
         if compiled is not None:  # the interpreter compiles nothing
-            self._chosen = switches, compiled[launch.programs, 1, 1]
+            self._chosen = switches, compiled.__getitem__((launch.programs, 1, 1))  # a future passes this on
 
 
 def _holds_arrays(values: tuple[object, ...]) -> bool:

@@ -170,10 +170,11 @@ class InOp(Torch):
         return state
 
     def optimiser(self, options: step_spec.Options, given: step_spec.Inputs) -> Callable[[Tensor, list[Tensor]], None]:
-        """A fused step makes one pass on a CPU, and is the only one that takes a gradient scaler's flag."""
-        device, fused = given.grad.device, given.grad.is_cpu or given.found_inf is not None
+        """A fused step makes one pass and never waits. It alone takes a scaler's flag, but some devices lack it."""
+        device = given.grad.device
+        fused = device.type in ("cpu", "cuda") or given.found_inf is not None
         settings: dict[str, Any] = {
-            "lr": given.lr.item() if given.lr.is_cpu else given.lr,
+            "lr": given.lr.item() if given.lr.is_cpu else given.lr.float(),
             "weight_decay": given.weight_decay.item(),
             "maximize": options.maximize,
             "found_inf": None if given.found_inf is None else (given.found_inf != 0).to(device, torch.float32),
@@ -185,7 +186,8 @@ class InOp(Torch):
             settings |= {"momentum": momentum, "dampening": given.dampening.item(), "nesterov": options.nesterov}
             return lambda grad, x: sgd(x[:1], [grad], [x[1] if momentum else None], **settings)
         settings |= {name: getattr(given, name).item() for name in ("beta1", "beta2", "eps")}
-        settings["amsgrad"], step = given.largest is not None, given.step.to(device if fused else "cpu", torch.float32)
+        settings["amsgrad"] = given.largest is not None
+        step = given.step.to(device if fused else "cpu", torch.float32, non_blocking=given.grad.is_cuda)
         return lambda grad, x: adamw(x[:1], [grad], x[1:2], x[2:3], x[3:], [step - 1], **settings)
 
 

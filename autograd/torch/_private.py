@@ -144,6 +144,7 @@ class Names(NamedTuple):
     cast: str = "_to_copy"
     reshape: str = "_unsafe_view"
     any: str = "_is_any_true"  # which anomaly detection calls
+    unsynced: str = "_ddp_params_and_buffers_to_ignore"  # no operator, but a model's attribute
 
 
 class TorchvisionNames(NamedTuple):
@@ -153,6 +154,7 @@ class TorchvisionNames(NamedTuple):
 
 NAMES, TORCHVISION = Names(), TorchvisionNames()
 _make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
+_GROUPS = "torch.distributed.distributed_c10d:_world.pg_group_ranks"
 _guard_storage = _find("torch._C:_set_storage_data_ptr_access_error_msg")
 
 
@@ -170,8 +172,21 @@ def check_wrappers() -> None:
     needs |= {name: _find(f"torch:{name}") for name in ("Tensor._version", "UntypedStorage._cdata")}
     needs |= {name: _find(f"torch:ops.aten.{name}") for name in (NAMES.unscale, NAMES.cast)}
     needs["OpOverload._schema"] = _find("torch:ops.aten.add.Tensor._schema")
+    counting = _GROUPS, "torch._C._distributed_c10d:Backend._get_sequence_number_for_group", "torch:Tensor._base"
+    needs |= {name.partition(":")[2]: _find(name) for name in counting}
     if missing := [name for name, found in needs.items() if found is None]:
         raise RuntimeError(f"a sharded head needs {', '.join(missing)}, which PyTorch {torch.__version__} lacks")
+
+
+def collectives_so_far(group: Any, device: torch.device) -> int:
+    """Those that this rank has started on the device, in the group and in all others of its ranks and backend."""
+    ranks, backend = _find(_GROUPS), torch.distributed.get_backend
+    alike = [other for other in [*ranks] if ranks[other] == ranks[group] and backend(other) == backend(group)]
+    return sum(other._get_backend(device)._get_sequence_number_for_group() for other in alike)
+
+
+def is_view(x: torch.Tensor) -> bool:
+    return x._base is not None
 
 
 def parameters_of(op: Any) -> dict[str, bool]:

@@ -21,7 +21,7 @@ class Recogniser(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.backbone = torch.nn.Linear(FEATURES, EMBEDDING_SIZE)
-        self.head = tc.nn.ShardedCosFaceLoss(CLASSES, EMBEDDING_SIZE, scale=32.0, full_state_dict=True)
+        self.head = tc.nn.ShardedCosFaceLoss(CLASSES, EMBEDDING_SIZE, scale=32.0)
 
     def forward(self, inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return self.head(self.backbone(inputs), labels)

@@ -25,7 +25,9 @@ def train(steps: int, checkpoint: Path, device: torch.device) -> None:
     torch.manual_seed(0)
     identities = torch.randn(CLASSES, FEATURES).to(device)
     backbone = DistributedDataParallel(torch.nn.Linear(FEATURES, EMBEDDING_SIZE, device=device))
-    head = ShardedArcFaceLoss(CLASSES, EMBEDDING_SIZE, margin=0.3, scale=32.0, sample_rate=0.5, device=device)
+    head = ShardedArcFaceLoss(
+        CLASSES, EMBEDDING_SIZE, margin=0.3, scale=32.0, sample_rate=0.5, full_state_dict=False, device=device
+    )
     model = torch.nn.ModuleDict({"backbone": backbone, "head": head})
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
 

@@ -26,7 +26,7 @@ class Recogniser(PreTrainedModel):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.backbone = torch.nn.Linear(FEATURES, EMBEDDING_SIZE)
-        self.head = tc.nn.ShardedArcFaceLoss(CLASSES, EMBEDDING_SIZE, 0.3, scale=32.0, full_state_dict=True)
+        self.head = tc.nn.ShardedArcFaceLoss(CLASSES, EMBEDDING_SIZE, 0.3, scale=32.0)
         self.post_init()
 
     def _init_weights(self, module: torch.nn.Module) -> None:

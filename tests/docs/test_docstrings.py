@@ -45,7 +45,8 @@ def test_docstring_is_complete(name):
     signature = inspect.signature(public)
     arguments, listed = set(signature.parameters) - {"self"}, listed_arguments(public)
     assert docstring(public), "it has no docstring"
-    assert not arguments - listed, "these arguments are not described"
+    inherited = set().union(*map(listed_arguments, getattr(public, "__mro__", ())))
+    assert not arguments - listed - inherited, "these arguments are not described"
     assert not listed - arguments, "these are described, but are no arguments"
     if not inspect.isclass(public) and public is not tricaffe.portable:
         assert signature.return_annotation in (None, "None") or "\nReturns:\n" in docstring(public)

@@ -43,6 +43,25 @@ def _repeated(call, inputs, leaves, grad=None):
     return first
 
 
+@pytest.mark.early
+@pytest.mark.parametrize("lazy", [False, True])
+def test_an_optimisers_step_does_not_wait_and_replays(lazy):
+    def fresh():
+        x = torch.ones(40, 64, dtype=torch.bfloat16, device=DEVICE)
+        x.grad = (torch.ones_like(x) * (torch.arange(40, device=DEVICE)[:, None] % 3 == 0)).to_sparse(1)
+        optimizer = tc.optim.AdamW([x], torch.tensor(1e-3, device=DEVICE), capturable=not REHEARSAL, lazy=lazy)
+        optimizer.step()
+        return x, optimizer
+
+    (x, optimizer), (wanted, eager), graph = fresh(), fresh(), cuda.CUDAGraph()
+    with cuda.graph(graph):  # which refuses a wait
+        optimizer.step()
+    for _ in range(sized(3, 1)):
+        graph.replay()
+        eager.step()
+    assert torch.equal(x, wanted) and (x != 1).any()
+
+
 @every_case
 @pytest.mark.early
 def test_no_host_wait_then_graph_replay_on_a_second_stream(case):

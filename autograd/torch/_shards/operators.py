@@ -1,10 +1,10 @@
-"""What each of PyTorch's operators does with a sharded tensor. One that has no rule here raises.
+"""What each of PyTorch's operators does with a sharded tensor. One that has no handler here raises.
 
 A plain operand counts as the same on every rank. It must broadcast along the first axis, or have all the rows.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from torch import Tensor
 from .._dtensor import is_dtensor
 from .._private import NAMES, parameters_of
 from . import reductions, scalings
-from .wrapper import ShardedError, Wrapper
+from .wrapper import ShardedError, Wrapper, tensors_in
 
 Arguments = dict[str, Any]
-Rule = Callable[[Any, Arguments], Any]
+Handler = Callable[[Any, Arguments], Any]
 ALSO_ENTRYWISE = (
     NAMES.cast,
     "copy",
@@ -50,13 +50,8 @@ def _parameters(op: Any) -> dict[str, bool]:
     return parameters_of(op)
 
 
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        yield from (x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, Tensor))
-
-
 def _written(op: Any, given: Arguments) -> list[Tensor]:
-    return [*_tensors([value for name, value in given.items() if _parameters(op)[name]])]
+    return [*tensors_in([value for name, value in given.items() if _parameters(op)[name]])]
 
 
 def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
@@ -74,7 +69,7 @@ def _call(op: Any, given: Arguments, convert: Callable[[Tensor], Tensor]) -> Any
 
 def _entrywise(op: Any, given: Arguments) -> Any:
     """A foreach or fused operator comes with lists of one."""
-    name, operands, targets = _name(op), [*_tensors([*given.values()])], _written(op, given)
+    name, operands, targets = _name(op), [*tensors_in([*given.values()])], _written(op, given)
     model, ndim = next(x for x in operands if isinstance(x, Wrapper)), max(x.ndim for x in operands)
     is_step = name in NAMES.fused or name == NAMES.unscale  # these also write to counters and flags
     if not all(isinstance(x, Wrapper) or (is_step and x.numel() == 1) for x in targets):
@@ -150,7 +145,7 @@ def _each(op: Any, given: Arguments) -> Any:
         raise ShardedError(f"{_name(op)} must have a list of scalars")
     for index in range(count):
         own = {name: [x[index]] if isinstance(x, list) and len(x) == count else x for name, x in given.items()}
-        if not any(isinstance(x, Wrapper) for x in _tensors([*own.values()])):
+        if not any(isinstance(x, Wrapper) for x in tensors_in([*own.values()])):
             results.append(op(**own))
         elif _single(op) in (*reductions.NORMS, "max"):
             results.append([reductions.reduced(_single(op), own | {"self": own["self"][0]})])
@@ -210,7 +205,13 @@ def _filled_where(op: Any, given: Arguments) -> Tensor:
     return x.masked_fill_(mask, value)
 
 
-RULES: dict[str, Rule] = {
+def _renormed(op: Any, given: Arguments) -> Tensor:
+    if given["dim"] % given["self"].ndim:
+        raise ShardedError("renorm across the classes is not supported")
+    return _entrywise(op, given)
+
+
+HANDLERS: dict[str, Handler] = {
     **dict.fromkeys(
         ("detach", "alias"), lambda op, given: given["self"].viewing(given["self"].local, len(given["self"]))
     ),
@@ -220,6 +221,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys((*NAMES.fused, NAMES.unscale), _each),
     **dict.fromkeys(DRAWS, _drawn),
     **dict.fromkeys(("rand_like", "randn_like"), _drawn_like),
+    **dict.fromkeys(("renorm", "renorm_"), _renormed),
     "index_put_": _filled_where,
     "is_same_size": lambda op, given: given["self"].shape == given["other"].shape,
     "equal": lambda op, given: given["self"].shape == given["other"].shape and bool(torch.eq(*given.values()).all()),
@@ -227,12 +229,12 @@ RULES: dict[str, Rule] = {
 
 
 @functools.cache
-def _rule(op: Any) -> Rule | None:
+def _handler(op: Any) -> Handler | None:
     name, overload = op.__name__.split(".")
     if op.namespace != "aten" or (name in ("max", "min") and overload != "default"):
         return None
-    if name in RULES or torch.Tag.nondeterministic_seeded in op.tags:
-        return RULES.get(name)
+    if name in HANDLERS or torch.Tag.nondeterministic_seeded in op.tags:
+        return HANDLERS.get(name)
     single, is_foreach = getattr(torch.ops.aten, _single(op), None), name.startswith(NAMES.foreach)
     forms = [getattr(single, x) for x in single.overloads() if is_foreach or x == overload] if single else []
     known = ALSO_ENTRYWISE + ("norm", "max") * is_foreach
@@ -244,8 +246,8 @@ def _rule(op: Any) -> Rule | None:
 def apply(op: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
     given = dict(zip(_parameters(op), args, strict=False)) | kwargs
     try:
-        if rule := _rule(op):
-            return rule(op, given)
+        if handler := _handler(op):
+            return handler(op, given)
         # Under inference_mode, operators come before PyTorch has taken them apart.
         if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
             return result
@@ -253,7 +255,7 @@ def apply(op: Any, args: Sequence[Any], kwargs: Arguments) -> Any:
         raise ShardedError(f"{op.namespace}.{_name(op)} is not supported{hint}")
     except ShardedError:
         reshapes = torch.Tag.inplace_view in op.tags  # which would change the rows, and not their wrapper
-        if reshapes or not all(x.sharding.alone for x in _tensors([*given.values()]) if isinstance(x, Wrapper)):
+        if reshapes or not all(x.sharding.alone for x in tensors_in([*given.values()]) if isinstance(x, Wrapper)):
             raise
     result = _call(op, given, lambda x: x.local if isinstance(x, Wrapper) else x)
     return written[0] if isinstance(result, Tensor) and (written := _written(op, given)) else result

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._private import NAMES
-from .collectives import agree, gather
+from .collectives import agree, gather, order
 from .wrapper import ShardedError, Wrapper
 
 NORMS = ("linalg_vector_norm", "norm")
@@ -58,21 +58,21 @@ def reduced(name: str, given: dict[str, Any]) -> Tensor:
     axes = [*range(x.ndim)] if dims in (None, []) else [dims] if isinstance(dims, int) else dims
     if not all(-x.ndim <= axis < x.ndim for axis in axes):
         raise IndexError(f"dim must be from {-x.ndim} to {x.ndim - 1}, got {dims}")
-    axes, order = [axis % x.ndim for axis in axes], given.get("ord", given.get("p"))
-    order, whole = 2 if order is None else order, len(axes) == x.ndim
+    axes, power = [axis % x.ndim for axis in axes], given.get("ord", given.get("p"))
+    power, whole = 2 if power is None else power, len(axes) == x.ndim
     if name in NORMS:
-        own: Callable[..., Tensor] = functools.partial(torch.linalg.vector_norm, ord=order)
-        combine = own if order else torch.sum
+        own: Callable[..., Tensor] = functools.partial(torch.linalg.vector_norm, ord=power)
+        combine = own if power else torch.sum
     else:
         own, combine = OTHERS[name]
     own = own if dtype is None else functools.partial(own, dtype=dtype)
     shape = [1 if axis in axes else n for axis, n in enumerate(x.shape) if keep or axis not in axes]
 
-    if name in NORMS and order == 2 and whole and (norm := x.memory.norm_of(x.local)) is not None:
+    if name in NORMS and power == 2 and whole and (norm := x.memory.norm_of(x.local)) is not None:
         return norm.to(dtype or x.dtype, copy=True).reshape(shape)
     local = x.local
     if local.is_sparse:
-        if not (whole and (name == "sum" or (name in NORMS and order > 0))):  # where the missing zeros would count
+        if not (whole and (name == "sum" or (name in NORMS and power > 0))):  # where the missing zeros would count
             raise ShardedError(f"this {name} of a sparse gradient is not supported")
         local = local.values()
     if 0 not in axes:
@@ -80,8 +80,11 @@ def reduced(name: str, given: dict[str, Any]) -> Tensor:
 
     part = own(local if len(local) else local.new_zeros((1, *local.shape[1:])), dim=axes, keepdim=True)
     layout, parts = x.sharding, _wide(part) * (len(local) / len(x)) if name == "mean" else _wide(part)
+    layout.reductions += 1
     if not layout.alone:
-        call = f"a {order:g}-norm" if name in NORMS else name
-        agree(layout.group, f"{call} of a sharded tensor", {"the result": f"{x.dtype} {shape}"})
+        call = f"a {power:g}-norm" if name in NORMS else name
+        agree(
+            layout.group, f"{call} of a sharded tensor", {"the result": f"{x.dtype} {shape}"} | order(layout.group, x)
+        )
         parts = gather(parts, layout.group)[: -(-layout.split.classes // layout.split.size)]  # the others have no rows
     return combine(parts, dim=0).to(part.dtype).reshape(shape)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._dtensor import is_dtensor
-from .collectives import agree, fill_on_hosts
+from .collectives import agree, digest, fill_on_hosts
+from .gathered import linked
 from .tensor import HOW_TO_SAVE, ShardedTensor, refuse_to_save
 from .wrapper import ShardedError
 
@@ -37,7 +38,7 @@ def gathered(call: str, x: ShardedTensor) -> Tensor:
     if x.is_meta:
         return torch.empty(x.shape, dtype=x.dtype, device="meta")
     group, split = x.sharding.group, x.sharding.split
-    agree(group, call)
+    x.agree(call, {})
     with torch.inference_mode(False):
         whole = torch.empty(x.shape, dtype=x.dtype, device="cpu")
     parts = whole.split([split.count(rank) * len(x) // split.classes for rank in range(group.size())])
@@ -50,6 +51,8 @@ def distributed(x: ShardedTensor) -> Tensor:
     """A DTensor that shares the rows' memory."""
     from torch.distributed.tensor import DeviceMesh, DTensor, Shard  # slow to import
 
+    from .guarded import Guarded
+
     shape, group = _by_class(x), x.sharding.group
     # The mesh follows a DTensor through `cpu()` or `clone()`. Its name keeps PyTorch from taking it for the user's.
     mesh: Any = DeviceMesh.from_group(
@@ -57,7 +60,13 @@ def distributed(x: ShardedTensor) -> Tensor:
     )
     mesh.unsaved = _Unsaved() if group.size() > 1 else None
     local = x.local.to_dense().view(x.sharding.split.count(group.rank()), *shape[1:])
-    return DTensor.from_local(local, mesh, [Shard(0)], shape=shape, stride=torch.empty(shape, device="meta").stride())
+    whole = DTensor.from_local(local, mesh, [Shard(0)], shape=shape, stride=torch.empty(shape, device="meta").stride())
+    whole.__class__ = Guarded if group.size() > 1 else DTensor
+    return whole
+
+
+def saved(name: str, x: ShardedTensor) -> Tensor:
+    return linked(gathered(f"state_dict, for {name}", x), x) if x.sharding.full else distributed(x)
 
 
 def restored(name: str, saved: Tensor, model: ShardedTensor) -> ShardedTensor:
@@ -92,7 +101,7 @@ def _saved_state(name: str, x: Tensor, weight: ShardedTensor) -> Tensor:
         return x
     if x.shape[:-1] != weight.shape[:-1]:
         raise ShardedError(f"{name} cannot be saved, since it has not the weight's rows")
-    return gathered(f"state_dict, for {name}", x) if weight.sharding.full else distributed(x)
+    return saved(name, x)
 
 
 def _loaded_state(name: str, x: Tensor, weight: ShardedTensor) -> Tensor:
@@ -120,7 +129,7 @@ def hook_optimizer(optimizer: torch.optim.Optimizer) -> None:
                     }
         return {**state_dict, "state": state}
 
-    def saved(_: object, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def after_saving(_: object, state_dict: dict[str, Any]) -> dict[str, Any]:
         state_dict = converted(state_dict, _saved_state)
         parameters = (x for group in optimizer.param_groups for x in group["params"])
         if any(isinstance(x, ShardedTensor) and x.sharding.full for x in parameters):
@@ -128,7 +137,7 @@ def hook_optimizer(optimizer: torch.optim.Optimizer) -> None:
             state_dict["state"] = {key: _on_the_cpu(state) for key, state in state_dict["state"].items()}
         return state_dict
 
-    optimizer.register_state_dict_post_hook(saved)
+    optimizer.register_state_dict_post_hook(after_saving)
     optimizer.register_load_state_dict_pre_hook(lambda _, state_dict: converted(state_dict, _loaded_state))
     # It may have loaded a state before it was known.
     live = {"state": optimizer.state, "param_groups": optimizer.param_groups}
@@ -138,4 +147,16 @@ def hook_optimizer(optimizer: torch.optim.Optimizer) -> None:
 def _on_the_cpu(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _on_the_cpu(x) for name, x in state.items()}
-    return state.cpu() if type(state) is Tensor and state.ndim and not state.is_meta else state
+    is_elsewhere = type(state) is Tensor and state.ndim and not (state.is_meta or state.is_cpu or state.is_sparse)
+    return linked(state.cpu(), state) if is_elsewhere else state
+
+
+def claim(shard: ShardedTensor) -> None:
+    """Formats 1 and 2 let each rank pickle its own shard, which does not say whose it is. No rank waits for this."""
+    group, rows = shard.sharding.group, shard.local[:: len(shard.local) // 64 + 1].to("cpu", torch.float64)
+    name, rank = f"tricaffe/shard/{digest(rows.numpy().tobytes())}", str(group.rank())
+    if rows.any() and (first := group.get_group_store().compare_set(name, "", rank).decode()) != rank:
+        raise ValueError(
+            f"weight must hold each rank's own classes, got the same centres on ranks {first} and {rank}. "
+            "Load each rank's own pickle, or a state dict with all classes"
+        )

@@ -12,11 +12,13 @@ from torch.nn import Parameter
 from .._dtensor import is_dtensor
 from .._private import NAMES, version_of
 from . import operators
-from .wrapper import Layout, ShardedError, Wrapper
+from .gradients import averaged
+from .wrapper import Layout, ShardedError, Wrapper, plainly, tensors_in
 
 HOW_TO_SAVE = (
-    "torch.save would keep only this rank's classes of a sharded head. Either save with torch.distributed.checkpoint, "
-    "or build the head with full_state_dict=True, call state_dict() on every rank, and save the result on any"
+    "torch.save would keep only this rank's classes of a sharded head. Save with torch.distributed.checkpoint, or save "
+    "a state_dict() that every rank has called, with full_state_dict=True. An optimiser that has not stepped yet must "
+    "first be given to the head's shard_optimizer_state"
 )
 _DATA, _GRAD = (vars(Tensor.__base__)[name] for name in ("data", "grad"))
 # These would read the memory behind a tensor, or a sparse one's parts, without asking an operator.
@@ -112,11 +114,14 @@ class ShardedTensor(Wrapper):
             return func(args[0].to_local(), *args[1:], **kwargs)
         if name == "__set__" and func in (_DATA.__set__, _GRAD.__set__) and isinstance(args[0], cls):
             return _assign(func, *args)
-        return _plainly(func, [*args[:1], *map(_number, args[1:])], kwargs)
+        return _call(func, [*args[:1], *map(_number, args[1:])], kwargs)
 
 
-def _plainly(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return Tensor.__torch_function__(func, (Tensor,), tuple(args), kwargs)
+def _call(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An operator reduces below autograd, so its gradient is seen to here."""
+    ours = [x for x in tensors_in([*args, *kwargs.values()]) if isinstance(x, Wrapper)]
+    before, result = [x.sharding.reductions for x in ours], plainly(func, *args, **kwargs)
+    return result if before == [x.sharding.reductions for x in ours] else averaged(result, ours)
 
 
 def _number(x: Any) -> Any:
@@ -135,7 +140,7 @@ def _apart(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
                 return [item for item, is_ours in zip(x, ours, strict=False) if is_ours == sharded]
             return _number(x) if sharded else x
 
-        return iter(_plainly(func, [*map(part, args)], {name: part(x) for name, x in kwargs.items()}) or ())
+        return iter(_call(func, [*map(part, args)], {name: part(x) for name, x in kwargs.items()}) or ())
 
     results = {sharded: run(sharded) for sharded in sorted(set(ours), reverse=True)}
     return args[0] if func.__name__.endswith("_") else tuple(next(results[sharded]) for sharded in ours)
@@ -144,8 +149,9 @@ def _apart(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 def _assign(setter: Callable[..., None], x: ShardedTensor, value: Any) -> None:
     """`x.data = value` or `x.grad = value`."""
     value = x.adopted(value) if isinstance(value, Tensor) else value
-    _plainly(setter, (x, value), {})
+    plainly(setter, x, value)
     if setter == _DATA.__set__:  # which has changed the wrapper alone
+        value.memory.compared = value.memory.writes - (x.memory.writes - x.memory.compared) - 1
         x.local, x.memory = value.local, value.memory
 
 

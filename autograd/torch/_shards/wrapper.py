@@ -3,6 +3,7 @@
 from __future__ import annotations  # a PyTorch built without torch.distributed lacks its types
 
 import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 from tricaffe.ops.margin_loss.shards import Split
 
 from .._private import Unscalable, make_wrapper, version_of
+from .collectives import HISTORY, agree
 from .scalings import coalesced
 
 
 class ShardedError(RuntimeError):
-    """An operation has no rule that gives the whole tensor's result."""
+    """An operation cannot give the whole tensor's result."""
 
     def __init__(self, what: str) -> None:
         super().__init__(
@@ -28,6 +30,16 @@ class ShardedError(RuntimeError):
 _NO_DATA = str(ShardedError("this tensor, or the one whose data it was given, has no memory of its own"))
 
 
+def plainly(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Without any subclass's `__torch_function__`."""
+    return Tensor.__torch_function__(function, (Tensor,), arguments, options)
+
+
+def tensors_in(values: Sequence[Any]) -> Iterator[Any]:
+    for value in values:
+        yield from (x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, Tensor))
+
+
 @dataclasses.dataclass(eq=False)
 class Layout:
     """Which classes each rank holds. A tensor's first axis has equally many rows for each class."""
@@ -35,6 +47,8 @@ class Layout:
     process_group: dist.ProcessGroup | None
     split: Split
     full: bool  # whether state dicts hold all classes
+    loaded: bool = False  # since the ranks last compared
+    reductions: int = 0  # over the classes, so far
 
     @property
     def group(self) -> Any:
@@ -61,7 +75,7 @@ class Memory:
     """A gradient's whole 2-norm, which lets one rank ask for it alone. All views share it, so any write drops it."""
 
     wanted = False  # the same on every rank
-    writes = 0
+    writes = compared = 0  # the latter is how many there were when the ranks last compared
     _entry: tuple[Tensor, object, Tensor] | None = None
 
     def keep(self, local: Tensor, norm: Tensor) -> None:
@@ -91,6 +105,17 @@ class Wrapper(Unscalable):
 
     def __init__(self, *arguments: object) -> None:
         pass
+
+    def agree(self, call: str, facts: dict[str, str] | Exception, rows: int = 0) -> list[int]:
+        """As the function. The ranks must also have loaded this tensor, or written to it, alike."""
+        done = f"{'a' if self.sharding.loaded else 'no'} load and {self.memory.writes - self.memory.compared} writes"
+        facts = facts if isinstance(facts, Exception) else facts | {HISTORY: done}
+        everyones = agree(self.sharding.group, call, facts, rows)
+        self.sharding.loaded, self.memory.compared = False, self.memory.writes
+        return everyones
+
+    def note_load(self) -> None:
+        self.sharding.loaded, self.memory.compared = True, self.memory.writes
 
     def like(self, local: Tensor) -> Self:
         """With other values in this one's rows."""

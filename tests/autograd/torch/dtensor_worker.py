@@ -212,7 +212,7 @@ class Checks:
             tc.angular_margin(cosine, spread(torch.arange(8), self.grid, [Replicate()] * 2))
         with pytest.raises(ValueError, match="boxes must be the same on every rank"):
             tc.roi_align(maps, BOXES[: 2 + (self.rank == 3)], 2)
-        with pytest.raises(TypeError, match="plain tensors, got a DTensor"):
+        with pytest.raises(TypeError, match="plain tensors, got a sharded one"):
             tc.nn.ShardedArcFaceLoss(8, 11)(cosine, torch.arange(8))
 
     def compiled(self):

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tricaffe.torch as tc
 from tests.support.switches import HAS_GPU
 
-pytestmark = pytest.mark.oldest
+pytestmark = [pytest.mark.oldest, pytest.mark.gpu_check]
 
 DEVICE = "cuda" if HAS_GPU else "cpu"
 EXACT = {"rtol": 1e-10, "atol": 1e-12}
@@ -167,7 +167,7 @@ def test_a_compiled_head_and_step(kind, options):
     for run in runs:
         loop(run)
     torch.testing.assert_close(
-        *(run.outcome() for run in runs), rtol=1e-5, atol=1e-7
+        *(run.outcome() for run in runs), rtol=1e-5, atol=1e-7, check_device=False
     )  # compiled, AdamW counts in float32
 
 

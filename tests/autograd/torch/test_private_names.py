@@ -26,6 +26,7 @@ OTHERS |= {"_make_subclass", "_coalesced_", "_version", "_indices"}
 OTHERS |= {"_make_wrapper_subclass", "_set_storage_data_ptr_access_error_msg", "_cdata", "_schema"}
 OTHERS |= {"_autograd", "_get_current_graph_task_keep_graph"}
 OTHERS |= {"_dispatch_has_kernel_for_dispatch_key", "_python_dispatch", "_sleep"}
+OTHERS |= {"_get_sequence_number_for_group", "_base"}
 NAMED_TUPLES = {"_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 
 

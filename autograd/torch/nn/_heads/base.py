@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,15 +17,15 @@ from tricaffe.ops.margin_loss import whole
 
 from ... import _dtensor
 from ..._arrays import Traced
-from ..._framework import XP, describe, untraced
+from ..._framework import XP, describe, is_portable, untraced
 from ..._functions import autocast_type, cosine_top_k, loss_options
 from ..._private import hooks_of_calls
-from ..._rounding import mark_as_centres
+from ..._rounding import first_row, mark_as_centres, own_rows
 from .._base import MarginLayer
-from .classes import FRESH, checked_classes, move_centres
+from .classes import FRESH, as_classes, checked_classes, checked_fresh, looked_up, move_centres
 from .curriculum import advance, no_calls
 from .gradient import sparse_rows
-from .guards import register_hooks
+from .hooks import register_hooks
 from .peers import Alone, Ranks
 from .sampling import Sample, checked_rate, sample_size, sampled
 
@@ -76,13 +77,17 @@ class Head(MarginLayer):
         weight = self._new_weight(checks.integer("num_classes", self.num_classes), device, dtype)
         checks.dtype("weight", describe(weight))
         self.weight = torch.nn.Parameter(weight)
+        self._set_curricular(curricular)
+        self.reset_parameters()
+
+    def _set_curricular(self, curricular: bool) -> None:
+        weight = self.weight
         if checks.flag("curricular", curricular):
             if self.curriculum is not None:
                 raise ValueError("curriculum must be None with curricular=True, which takes it from t")
             self.register_buffer("t", weight.new_zeros((), dtype=torch.promote_types(weight.dtype, torch.float32)))
         whole.rule(self.inter_top_k, self.inter_margin, self.inter_filter, 0.0 if curricular else self.curriculum)
         self._move_twins(weight.device)
-        self.reset_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SHAPING and name in self.__dict__ and value != self.__dict__[name]:
@@ -145,20 +150,52 @@ class Head(MarginLayer):
         if self.curricular:
             torch.nn.init.zeros_(self.t)  # transformers keeps this from undoing what it has loaded
 
-    def with_classes(self, classes: Sequence[int] | Tensor) -> Self:
+    def centres(self, classes: Sequence[int] | Tensor) -> Tensor:
+        """Read some classes' centres, with a gradient. With a sharded head, every rank calls it with its own classes.
+
+        Args:
+            classes: Integers. A negative one gives zeros.
+
+        Returns:
+            A new tensor of shape `[len(classes), sub_centers, embedding_size]`.
+
+        Raises:
+            TypeError: If `classes` are not integers.
+            ValueError: On a CPU, if a class is not below the number of classes; on a GPU its centres are NaN.
+        """
+        classes, found = (untraced(self._centres) if self._runs_eagerly() else self._centres)(classes)
+        return found.masked_fill((classes >= self.num_classes)[:, None, None], torch.nan)
+
+    def _asked_for(self, classes: Any) -> Tensor:
+        classes = as_classes(classes, self.num_classes, self.weight.device)
+        if not (torch.compiler.is_compiling() or is_portable()) and checks.value_checks_on(default=classes.is_cpu):
+            margin_spec.verify_labels(np.from_dlpack(classes.cpu()), self.num_classes, "classes")
+        return classes.clamp(FRESH, self.num_classes)
+
+    def _centres(self, classes: Any) -> tuple[Tensor, Tensor]:
+        inputs, options = (self._asked_for(classes), self.weight), (self.sub_centers, self._is_sparse())
+        return inputs[0], _dtensor.locally(lambda x, y: [looked_up(y, x, *options)], ("classes", "weight"), inputs)[0]
+
+    def with_classes(
+        self, classes: Sequence[int] | Tensor, fresh: Tensor | None = None, *, sub_centers: int | None = None
+    ) -> Self:
         """Make a new head with classes added, dropped or reordered. This one stays as it is.
 
-        With a sharded head, every rank must call it, with the same `classes`.
+        With a sharded head, every rank must call it, with the same arguments.
 
         Args:
             classes: For each new class, the old class whose centres it takes, or −1 for fresh ones.
+            fresh: The fresh centres in order, as `[n, embedding_size]` or `[n, sub_centers, embedding_size]`. Without
+                it they are random.
+            sub_centers: Another number of centres per class. All classes must then be fresh.
 
         Returns:
             A head of the same kind, options and mode, with `len(classes)` classes. It needs a new optimiser.
 
         Raises:
-            TypeError: If `classes` are not integers, or the weight is a `DTensor` or parametrized.
-            ValueError: If `classes` is empty, or has an entry out of range.
+            TypeError: If `classes` are not integers, the weight is a `DTensor` or parametrized, or a function has been
+                assigned in place of a method.
+            ValueError: If `classes` is empty or has an entry out of range, or `fresh` has the wrong shape.
 
         Examples:
             >>> head = tc.nn.ArcFaceLoss(3, 4)
@@ -166,38 +203,52 @@ class Head(MarginLayer):
             >>> larger.num_classes, torch.equal(larger.weight[0], head.weight[2])
             (4, True)
         """
-        wanted, weight = self._checked_classes(classes), self.weight
+        (wanted, fresh, sub_centers), weight = self._checked_change(classes, fresh, sub_centers), self.weight
         computed = [x for x in vars(self).values() if isinstance(x, Tensor) and not x.is_leaf]
-        hooks = [
-            x for x in hooks_of_calls(self) if getattr(x, "__self__", None) is not self
-        ]  # or their owners are copied
+        hooks = [x for x in hooks_of_calls(self) if getattr(x, "__self__", None) is not self]  # or owners are copied
         head = copy.deepcopy(self, {id(shared): shared for shared in (weight, *computed, *hooks)})
-        vars(head)["num_classes"] = len(wanted)
+        vars(head).update(num_classes=len(wanted), sub_centers=sub_centers)
         rows = head._new_weight(len(wanted), weight.device, weight.dtype)
         head.register_parameter("weight", torch.nn.Parameter(rows, weight.requires_grad))
         head._loaded()
-        if FRESH in wanted:
+        if FRESH in wanted and fresh is None:
             torch.nn.init.normal_(head.weight, std=_DEVIATION)
-        self._move_centres(head, wanted)
+        if fresh is not None:
+            first, (places,) = first_row(head.weight) // sub_centers, (wanted == FRESH).nonzero(as_tuple=True)
+            own = (places >= first) & (places < first + len(head._by_class()))
+            head._by_class()[places[own] - first] = fresh[own].to(weight.device, weight.dtype)
+        if (wanted != FRESH).any():
+            move_centres(self._by_class(), head._by_class(), wanted, *self._movers())
         return head
 
-    def _checked_classes(self, classes: Any) -> Tensor:
+    def _checked_change(self, classes: Any, fresh: Any, sub_centers: Any) -> tuple[Tensor, Tensor | None, int]:
         if _dtensor.is_dtensor(self.weight) or not isinstance(self.weight, torch.nn.Parameter):
             raise TypeError(
                 "weight must be a plain parameter for with_classes, got a DTensor or a computed one: "
                 "change the classes before applying FSDP or a parametrization"
             )
-        return checked_classes(classes, self.num_classes)
+        for name, x in vars(self).items():
+            if callable(x) and callable(getattr(type(self), name, None)) and getattr(x, "__self__", None) is not self:
+                raise TypeError(
+                    f"the new head's {name} would call the old head: delete head.{name}, and assign it anew"
+                )
+        wanted, same = checked_classes(classes, self.num_classes), self.sub_centers
+        sub_centers = same if sub_centers is None else loss_options("none", False, sub_centers, 0, "sum").sub_centers
+        if (count := int((wanted == FRESH).sum())) < len(wanted) and sub_centers != same:
+            raise ValueError(f"sub_centers must stay {same} unless all classes are fresh, got {sub_centers}")
+        fresh = None if fresh is None else checked_fresh(fresh, count, sub_centers, self.embedding_size)
+        return wanted, fresh, sub_centers
 
-    def _by_class(self, rows: Tensor) -> Tensor:
+    def _by_class(self) -> Tensor:
+        rows = own_rows(self.weight).detach()
         return rows.unflatten(0, (len(rows) // self.sub_centers, self.sub_centers))
 
-    def _move_centres(self, head: Self, classes: Tensor) -> None:
-        old, new = (self._by_class(x.weight.detach()) for x in (self, head))
-        move_centres(old, new, classes, self.num_classes)
+    def _movers(self) -> tuple[Any, ...]:
+        """The last arguments of `move_centres`."""
+        return (self.num_classes,)
 
     def logits(self, embeddings: Tensor) -> Tensor:
-        """Compute `scale` times the cosine to every class, with no margin.
+        """Compute `scale` times the cosine to every class, with no margin. A head that is split over ranks raises.
 
         Args:
             embeddings: Floats of shape `[B, embedding_size]`. They need not be normalised.
@@ -213,6 +264,8 @@ class Head(MarginLayer):
     def top_k(self, embeddings: Tensor, k: int = 1, exclude: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Find each embedding's `k` nearest classes, as [`cosine_top_k`][tricaffe.torch.cosine_top_k] does.
 
+        With a sharded head, every rank must call it, with its own rows. If one gives `exclude`, all must.
+
         Args:
             embeddings: Floats of shape `[B, embedding_size]`. They need not be normalised.
             k: How many classes to return per row, from 1 to 2,048 and at most the number of classes.
@@ -221,6 +274,9 @@ class Head(MarginLayer):
         Returns:
             `(cosines, classes)`, each of shape `[B, k]`, with the nearest class first.
         """
+        return self._top_k(embeddings, k, exclude)
+
+    def _top_k(self, embeddings: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
         self._check(embeddings)
         return cosine_top_k(embeddings, self.weight, k, sub_centers=self.sub_centers, exclude=exclude)
 
@@ -269,6 +325,9 @@ class Head(MarginLayer):
 
     def _runs_eagerly(self) -> bool:
         """torch.compile takes no sparse gradient."""
+        return self._is_sparse()
+
+    def _is_sparse(self) -> bool:
         return self.sparse_grad and self.training and self.sample_rate < 1
 
     def _run(self, embeddings: Tensor, labels: Tensor, values: list[Any], return_stats: bool) -> list[Tensor]:

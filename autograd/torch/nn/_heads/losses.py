@@ -143,27 +143,9 @@ class CurricularFaceLoss(ArcFaceLoss):
     It is [`ArcFaceLoss`][tricaffe.torch.nn.ArcFaceLoss] with the buffer `t` as its `curriculum`. In training mode, each
     call first moves `t` 1% of the way to the mean cosine between the batch's embeddings and their own classes.
 
-    The function [`margin_cross_entropy`][tricaffe.torch.margin_cross_entropy] describes the options in full.
-
-    Args:
-        num_classes: The number of classes.
-        embedding_size: The length D of an embedding.
-        margin: The angle added at the label, in radians.
-        cos_margin: What is then subtracted from the label's cosine, as in CosFace.
-        scale: The factor that turns cosines into logits.
-        fallback: What replaces `cos(θ + margin)` at large angles.
-        straight_through: Whether backward treats the margin as a constant offset, as insightface does.
-        sub_centers: The number of centres per class, from 1 to 64.
-        label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
-        reduction: `"mean"` over the rows that are not ignored, `"sum"`, or `"none"` for a loss per row.
-        sample_rate: The share of the classes that a training step uses, above 0 and at most 1 (Partial FC). The sample
-            holds the batch's classes and random others, and the rest get a zero gradient.
-        sparse_grad: Whether a sampled step gives `weight` a sparse gradient, which `tc.optim`'s optimisers take.
-        device: The device of `weight`.
-        dtype: The float type of `weight`.
+    It takes the options of `ArcFaceLoss`, apart from the rules for the other classes.
 
     Attributes:
-        weight: The class centres, a parameter of shape `[num_classes * sub_centers, embedding_size]`.
         t: A 0-d buffer that starts at 0. It stays float32 when the module is cast to 16 bits.
 
     Examples:

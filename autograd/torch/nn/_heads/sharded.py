@@ -4,8 +4,9 @@ from __future__ import annotations  # a PyTorch built without torch.distributed 
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,9 +16,7 @@ from torch import Tensor
 from tricaffe.ops import checks
 from tricaffe.ops.cosines.spec import MOST_CENTRES
 from tricaffe.ops.margin import spec as margin_spec
-from tricaffe.ops.margin.spec import Fallback
 from tricaffe.ops.margin_loss import shards
-from tricaffe.ops.margin_loss.spec import LossReduction
 from tricaffe.ops.registry import PRIMITIVES
 from tricaffe.ops.top_k import spec as top_k_spec
 
@@ -26,42 +25,41 @@ from ..._executor import common_device
 from ..._framework import XP, describe, untraced
 from ..._private import allow_in_foreach, check_wrappers
 from ..._shards import state as stored
-from ..._shards.collectives import Own, agree, digest, exchange, gather_rows
-from ..._shards.gathered import Gathered, Link
+from ..._shards.collectives import SumAtOwners, agree, digest, exchange, gather_rows, refuse_transforms
 from ..._shards.tensor import ShardedTensor, own_rows, shard_in_place
 from ..._shards.wrapper import Layout
 from .base import NO_RULE, VALUES, Head
-from .classes import move_centres
+from .classes import looked_up
 from .gradient import watch_sharded
-from .guards import adopt, check_distinct, fingerprint, register_hooks
+from .hooks import adopt, register_hooks
 from .losses import ArcFaceLoss, CosFaceLoss, CurricularFaceLoss
 from .peers import Ranks
+
+
+def _ranks() -> int:
+    """0 without a process group."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
 
 class Sharded(Head):
     """What a head gains when each rank holds some of its classes."""
 
     __jit_unused_properties__ = ["curricular", "local_classes", "_group"]  # noqa: RUF012
+    _unclaimed = False  # whether its shard came from a pickle before there was a process group
 
     if TYPE_CHECKING:  # hidden from TorchScript
         process_group: dist.ProcessGroup | None
         full_state_dict: bool
         weight: Any
 
-    def __init__(self, **options: Any) -> None:
-        if not (dist.is_available() and dist.is_initialized()):
-            raise RuntimeError(
-                f"{type(self).__name__} needs torch.distributed.init_process_group to be called first. "
-                "In Lightning, build it in configure_model(), and have that called before StochasticWeightAveraging "
-                "copies the model. With accelerate or the Trainer, build it after the Accelerator or TrainingArguments"
-            )
-        if not ((group := options["process_group"]) is None or isinstance(group, dist.ProcessGroup)):
-            raise TypeError(f"process_group must be a ProcessGroup that this rank is in, got {group!r}")
-        _prepare()
-        Head.__init__(self, **options)
-        self._options = tuple(name for name in self._options if name != "process_group")
+    def __init__(self, *args: Any, process_group: Any = None, full_state_dict: bool = True, **options: Any) -> None:
+        if not (process_group is None or isinstance(process_group, dist.ProcessGroup)):
+            raise TypeError(f"process_group must be a ProcessGroup that this rank is in, got {process_group!r}")
+        self._whole = not _ranks()  # then it is the one-device head, with a plain weight
+        self.process_group, self.full_state_dict = process_group, full_state_dict
+        super().__init__(*args, **options)
+        self._options += ("full_state_dict",)
         self._hook_state_dict()
-        self._compared = True
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_layout"}
@@ -84,25 +82,30 @@ class Sharded(Head):
                 "_twins": twins,
                 "_place": state["_parameters"]["weight"].detach()[:0],
             }
-        _prepare()
-        super().__setstate__({name: value for name, value in state.items() if name != "_unsaved"})
+        super().__setstate__({name: value for name, value in state.items() if name not in ("_unsaved", "_compared")})
         if "_hooked" not in state:
             self._hook_state_dict()
-        if isinstance(self.weight, ShardedTensor):
-            self._layout = self.weight.sharding
-        else:  # a pickle holds a plain shard
-            self._layout = Layout(self.process_group, self._split, self.full_state_dict)
-            self._compared = False  # whether a call has found the ranks' shards to differ
-            shard_in_place(self.weight, self.weight.data, self._layout, self.num_classes * self.sub_centers)
+        is_plain = not isinstance(weight := self.weight, ShardedTensor)  # as a pickle's is
+        has_all = is_plain and self._split.size == self.num_classes and len(weight) > 0
+        self._whole = state.get("_whole", False) or (has_all and _ranks() != 1)
+        if self._whole:
+            return
+        _prepare()
+        self._layout = Layout(self.process_group, self._split, self.full_state_dict) if is_plain else weight.sharding
+        if is_plain:
+            shard_in_place(weight, weight.data, self._layout, self.num_classes * self.sub_centers)
+            self._unclaimed = not _ranks()
+            if _ranks():
+                stored.claim(weight)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and isinstance(value, torch.nn.Parameter) and hasattr(self, "weight"):
-            rows = self.weight.adopted(value)  # which checks it
-            if rows is not value:
+        if name == "weight" and isinstance(value, torch.nn.Parameter) and hasattr(self, "weight") and not self._whole:
+            if (rows := self.weight.adopted(value)) is not value:  # which checks it
                 shard_in_place(value, rows.local, self._layout, len(rows))
+            value.note_load()  # type: ignore[attr-defined]
         elif name == "full_state_dict":
             value = checks.flag(name, value)
-            if hasattr(self, "_layout"):
+            if "_layout" in vars(self):
                 self._layout.full = value
         super().__setattr__(name, value)
 
@@ -112,6 +115,10 @@ class Sharded(Head):
         self._hooked = True
 
     def _new_weight(self, classes: int, device: torch.device | str | None, dtype: torch.dtype | None) -> Tensor:
+        if self._whole:
+            self._split = shards.Split(classes, classes)
+            return super()._new_weight(classes, device, dtype)
+        _prepare()
         checks.within("num_classes", classes, 1, MOST_CENTRES // self.sub_centers * self._group.size())
         self._split = shards.Split(classes, -(-classes // self._group.size()))
         self._layout = Layout(self.process_group, self._split, self.full_state_dict)
@@ -121,7 +128,7 @@ class Sharded(Head):
     @property
     def local_classes(self) -> range:
         """The classes whose centres this rank holds, in `weight.to_local()`."""
-        first = self._group.rank() * self._split.size
+        first = 0 if self._whole else self._group.rank() * self._split.size
         return range(self.num_classes)[first : first + self._split.size]
 
     @property
@@ -156,50 +163,48 @@ class Sharded(Head):
         if self.curricular:
             kind, options = CurricularFaceLoss, {name: x for name, x in options.items() if name not in NO_RULE}
         head = kind(**options, device="meta", dtype=self.weight.dtype)
-        head.weight = torch.nn.Parameter(stored.gathered("unsharded", self.weight), self.weight.requires_grad)
+        rows = _on_the_cpu(self.weight) if self._whole else stored.gathered("unsharded", self.weight)
+        head.weight = torch.nn.Parameter(rows.detach(), self.weight.requires_grad)
         if self.curricular:
             head.t = _on_the_cpu(self.t)
         return head.train(self.training)
 
-    def top_k(self, embeddings: Tensor, k: int = 1, exclude: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Find the `k` nearest of all classes to each of this rank's rows. Every rank must call it.
+    def _is_split(self) -> bool:
+        if self._whole and _ranks() > 1:
+            raise RuntimeError(
+                f"this {type(self).__name__} holds all classes, since it was made without a process group, and is now "
+                "called among several ranks. Build it after init_process_group: in Lightning, in configure_model(); "
+                "with accelerate or the Trainer, after the Accelerator or TrainingArguments"
+            )
+        return not self._whole
 
-        Args:
-            embeddings: This rank's rows, as floats of shape `[B, embedding_size]`. B may differ between ranks, and may
-                be 0.
-            k: How many classes to return per row, from 1 to 2,048 and at most the number of classes.
-            exclude: For each of those rows, a class that it may not choose, or a negative number. If one rank gives
-                it, all must.
-
-        Returns:
-            `(cosines, classes)`, each of shape `[B, k]`, with the nearest class first.
-        """
-        return untraced(self._top_k)(embeddings, k, exclude)
-
-    def logits(self, embeddings: Tensor) -> Tensor:
-        """Raise, since no rank holds all classes. Use `unsharded()` instead.
-
-        Args:
-            embeddings: Not used.
-
-        Returns:
-            Nothing.
-        """
-        raise NotImplementedError("a sharded head has no logits: use top_k, or unsharded()")
+    def _check(self, embeddings: Tensor) -> None:
+        """Only `logits` and the one-device search come here."""
+        if self._is_split():
+            raise NotImplementedError("a sharded head has no logits: use top_k, or unsharded()")
+        super()._check(embeddings)
 
     def _runs_eagerly(self) -> bool:
         """The hosts' exchange cannot be traced."""
-        return True
+        return self._is_split() or super()._runs_eagerly()
 
     def _run(self, embeddings: Tensor, labels: Tensor, values: list[Any], return_stats: bool) -> list[Tensor]:
+        if self._whole:
+            return super()._run(embeddings, labels, values, return_stats)
         peers = self._agreed("forward", self._checked_loss, embeddings, labels, values, return_stats)
         options = self._checked_options(embeddings, return_stats)
         # A sample is a copy, so its backward does not need the weight to stay as it is.
-        rows = own_rows(weight := self.weight, must_stay=not (self.training and self.sample_rate < 1))
-        watch_sharded(weight, rows)
+        rows = self._own_rows(must_stay=not (self.training and self.sample_rate < 1))
         return self._step(peers, options, embeddings, rows, labels, *values)
 
+    def _own_rows(self, must_stay: bool) -> Tensor:
+        watch_sharded(self.weight, rows := own_rows(self.weight, must_stay))
+        return rows
+
     def _top_k(self, embeddings: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
+        return (untraced(self._nearest) if self._is_split() else super()._top_k)(embeddings, k, exclude)
+
+    def _nearest(self, embeddings: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
         peers = self._agreed("top_k or predict", self._checked_top_k, embeddings, k, exclude)
         embeddings = gather_rows(embeddings.detach(), self._group, peers.rows)
         if exclude is not None:
@@ -208,25 +213,44 @@ class Sharded(Head):
         options = top_k_spec.options(k, self.sub_centers)
         return shards.nearest(XP, peers.shard, embeddings, self.weight.local, exclude, options)
 
-    def _checked_classes(self, classes: Any) -> Tensor:
+    def _centres(self, classes: Any) -> tuple[Tensor, Tensor]:
+        if self._whole:
+            return super()._centres(classes)
+
         def checked() -> dict[str, Any]:
-            wanted = Head._checked_classes(self, classes)
-            summary = f"{len(wanted)} classes with the digest {digest(wanted.numpy().tobytes()):x}"
-            return {"num_classes": self.num_classes, "weight": self._stand_in(), "classes": summary}
+            facts = {"rows": self._asked_for(classes), "sparse_grad": self._is_sparse(), **self._sizes()}
+            return facts | {"weight": self._stand_in().requires_grad_(self.weight.requires_grad)}
 
-        self._agreed("with_classes", checked)
-        return super()._checked_classes(classes)
+        rows, own = self._agreed("centres", checked).rows, self._asked_for(classes)
+        local = gather_rows(own, self._group, rows) - self._group.rank() * self._split.size
+        found = looked_up(self._own_rows(must_stay=False), local, self.sub_centers, self._is_sparse())
+        return own, SumAtOwners.apply(found, self._group, rows)
 
-    def _move_centres(self, head: Self, classes: Tensor) -> None:
-        group, (old, new) = self._group, (self._by_class(x.weight.local) for x in (self, head))
-        move_centres(
-            old, new, classes, self._split.size, group.rank(), group.size(), functools.partial(exchange, group)
-        )
+    def _sizes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("num_classes", "embedding_size", "sub_centers")}
+
+    def _checked_change(self, *arguments: Any) -> tuple[Tensor, Tensor | None, int]:
+        def summary(x: Tensor | None) -> str:
+            return "None" if x is None else f"{len(x)} with the digest {digest(x.cpu().double().numpy().tobytes()):x}"
+
+        def checked() -> dict[str, Any]:
+            wanted, fresh, sub_centers = Head._checked_change(self, *arguments)
+            facts = {"classes": summary(wanted), "fresh": summary(fresh), "the new sub_centers": sub_centers}
+            return self._sizes() | {"weight": self._stand_in()} | facts
+
+        if self._is_split():
+            self._agreed("with_classes", checked)
+        return super()._checked_change(*arguments)
+
+    def _movers(self) -> tuple[Any, ...]:
+        if self._whole:
+            return super()._movers()
+        return self._split.size, self._group.rank(), self._group.size(), functools.partial(exchange, self._group)
 
     def _stand_in(self, *arguments: Any) -> Tensor:
         """After the checks that every call needs: one class like the weight's, since a shard may have none."""
-        if among(arguments):
-            raise TypeError("a sharded head takes this rank's rows as plain tensors, got a DTensor: use to_local()")
+        if among(arguments) or any(isinstance(x, ShardedTensor) for x in arguments):
+            raise TypeError("a sharded head takes this rank's rows as plain tensors, got a sharded one: use to_local()")
         if not isinstance(weight := self.weight, ShardedTensor):
             raise TypeError("weight must be sharded, got a plain tensor: assign it to the head, or load a state dict")
         checks.shape("weight", describe(weight.local), len(self.local_classes) * self.sub_centers, self.embedding_size)
@@ -251,224 +275,99 @@ class Sharded(Head):
         common_device(PRIMITIVES["cosine_top_k"], (embeddings, weight, exclude))
         if exclude is not None and checks.value_checks_on(default=exclude.is_cpu):
             margin_spec.verify_labels(np.from_dlpack(exclude.cpu()), self.num_classes, "exclude")
-        facts = {"k": options.k, "num_classes": self.num_classes, "sub_centers": self.sub_centers}
-        return facts | {
+        facts = {
             "embeddings": embeddings.detach(),
             "weight": weight,
             "exclude": None if exclude is None else "a tensor",
         }
+        return {"k": options.k} | self._sizes() | facts
 
     def _agreed(self, call: str, checked: Callable[..., dict[str, Any]], *arguments: Any) -> Ranks:
         """`checked` checks this rank's call, and gives what all ranks must have in common."""
+        refuse_transforms()
         facts: dict[str, str] | Exception
         try:
             found = checked(*arguments)
+            rows = len(found.pop("rows", found.get("embeddings", ())))
             facts = {name: _described(x) for name, x in found.items()}
-            own = Own(len(found.get("embeddings", ())), 0 if self._compared else fingerprint(self.weight.local))
+            if self._unclaimed:
+                stored.claim(self.weight)
+                self._unclaimed = False
         except (TypeError, ValueError) as error:
-            facts, own = error, Own()
-        everyone = agree(self._group, call, facts, own)
-        check_distinct([x.fingerprint for x in everyone])
-        self._compared = True
-        return Ranks(self._group, self._split, [x.rows for x in everyone])
+            facts, rows = error, 0
+        together = (
+            self.weight.agree if isinstance(self.weight, ShardedTensor) else functools.partial(agree, self._group)
+        )
+        return Ranks(self._group, self._split, together(call, facts, rows))
+
+
+def _with_options_of(kind: type[Head]) -> Callable[[Any], Any]:
+    """Make a constructor's signature show those of `kind` in place of its `*args` and `**options`."""
+
+    def decorate(init: Any) -> Any:
+        own = [x for x in inspect.signature(init).parameters.values() if x.kind is x.KEYWORD_ONLY]
+        init.__signature__ = inspect.Signature([*inspect.signature(kind.__init__).parameters.values(), *own])
+        return init
+
+    return decorate
 
 
 class ShardedArcFaceLoss(Sharded, ArcFaceLoss):
     """The ArcFace loss over the batches of all ranks, each of which owns the centres of some classes.
 
-    It trains as [`ArcFaceLoss`][tricaffe.torch.nn.ArcFaceLoss] does on all ranks' rows together, beside
-    `DistributedDataParallel` or inside it. Every rank must call it, with its own rows, and run backward. Their number
-    may differ between ranks, and may be 0. Labels count over all classes.
+    It takes the options of [`ArcFaceLoss`][tricaffe.torch.nn.ArcFaceLoss], and trains as that does on all ranks' rows
+    together, beside `DistributedDataParallel` or inside it. Every rank must call it, with its own rows, and run
+    backward. Their number may differ between ranks, and may be 0. Labels count over all classes.
 
-    At most one of `inter_top_k`, `inter_filter`, `curriculum` and `curricular` may be on. The function
-    [`margin_cross_entropy`][tricaffe.torch.margin_cross_entropy] describes the options in full.
+    Built without a process group, it holds all classes, and raises if it is later called among several ranks.
 
     Args:
-        num_classes: The number of classes on all ranks together.
-        embedding_size: The length D of an embedding.
-        margin: The angle added at the label, in radians.
-        cos_margin: What is then subtracted from the label's cosine, as in CosFace.
-        scale: The factor that turns cosines into logits.
-        fallback: What replaces `cos(θ + margin)` at large angles.
-        straight_through: Whether backward treats the margin as a constant offset, as insightface does.
-        sub_centers: The number of centres per class, from 1 to 64.
-        label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
-        reduction: `"mean"` or `"sum"` over the rows of all ranks, or `"none"` for a loss per row of this rank.
-        inter_top_k: How many of each row's nearest other classes get `inter_margin`, from 0 to 32.
-        inter_margin: The angle, in radians, by which those classes are moved nearer.
-        inter_filter: Another class's cosine counts as 0 if it is above this.
-        curriculum: CurricularFace's `t`, or `None` to turn that rule off.
         curricular: Whether to train as CurricularFace, with a buffer `t` that follows the label cosines of all ranks.
-        sample_rate: The share of each shard that a training step uses, above 0 and at most 1 (Partial FC). The sample
-            holds the batch's classes and random others. The rest get a zero gradient.
-        sparse_grad: Whether a sampled step gives `weight` a sparse gradient, which `tc.optim`'s optimisers take.
         process_group: The ranks that share the classes, or `None` for all ranks.
         full_state_dict: Whether `state_dict()`, of the head and of its optimiser, gathers all classes on the CPU, for
             `torch.save`. Every rank must then call it. Otherwise it holds `DTensor`s, for a distributed checkpoint.
-        device: The device of `weight`.
-        dtype: The float type of `weight`.
 
     Attributes:
         weight: The centres, a sharded parameter of shape `[num_classes * sub_centers, embedding_size]`. Its
             `to_local()` gives this rank's rows, those of `local_classes`.
 
-    Raises:
-        RuntimeError: If `torch.distributed` has not been initialised.
-        TypeError: If an option has the wrong type.
-        ValueError: If an option is out of range.
-
     Examples:
-        >>> import torch.distributed as dist
-        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # a group of one
         >>> head = tc.nn.ShardedArcFaceLoss(num_classes=10, embedding_size=4)
         >>> head(torch.randn(2, 4), torch.tensor([3, 7])).backward()
         >>> head.local_classes, head.weight.grad.shape
         (range(0, 10), torch.Size([10, 4]))
-        >>> dist.destroy_process_group()
     """
 
+    @_with_options_of(ArcFaceLoss)
     def __init__(
         self,
-        num_classes: int,
-        embedding_size: int,
-        margin: float | Tensor = 0.5,
-        *,
-        cos_margin: float | Tensor = 0.0,
-        scale: float | Tensor = 64.0,
-        fallback: Fallback = "linear",
-        straight_through: bool = False,
-        sub_centers: int = 1,
-        label_smoothing: float = 0.0,
-        reduction: LossReduction = "mean",
-        inter_top_k: int = 0,
-        inter_margin: float | Tensor = 0.06,
-        inter_filter: float = 0.0,
-        curriculum: float | Tensor | None = None,
+        *args: Any,
         curricular: bool = False,
-        sample_rate: float = 1.0,
-        sparse_grad: bool = False,
         process_group: dist.ProcessGroup | None = None,
-        full_state_dict: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+        full_state_dict: bool = True,
+        **options: Any,
     ) -> None:
-        Sharded.__init__(
-            self,
-            num_classes=num_classes,
-            embedding_size=embedding_size,
-            margin=margin,
-            cos_margin=cos_margin,
-            scale=scale,
-            fallback=fallback,
-            straight_through=straight_through,
-            sub_centers=sub_centers,
-            label_smoothing=label_smoothing,
-            reduction=reduction,
-            inter_top_k=inter_top_k,
-            inter_margin=inter_margin,
-            inter_filter=inter_filter,
-            curriculum=curriculum,
-            curricular=curricular,
-            sample_rate=sample_rate,
-            sparse_grad=sparse_grad,
-            process_group=process_group,
-            full_state_dict=full_state_dict,
-            device=device,
-            dtype=dtype,
-        )
+        super().__init__(*args, process_group=process_group, full_state_dict=full_state_dict, **options)
+        self._set_curricular(curricular)
 
 
 class ShardedCosFaceLoss(Sharded, CosFaceLoss):
-    """The CosFace loss over the batches of all ranks, each of which owns the centres of some classes.
-
-    It trains as [`CosFaceLoss`][tricaffe.torch.nn.CosFaceLoss] does on all ranks' rows together, beside
-    `DistributedDataParallel` or inside it. Every rank must call it, with its own rows, and run backward. Their number
-    may differ between ranks, and may be 0. Labels count over all classes.
-
-    At most one of `inter_top_k`, `inter_filter` and `curriculum` may be on. The function
-    [`margin_cross_entropy`][tricaffe.torch.margin_cross_entropy] describes the options in full.
+    """[`CosFaceLoss`][tricaffe.torch.nn.CosFaceLoss], sharded as `ShardedArcFaceLoss` is.
 
     Args:
-        num_classes: The number of classes on all ranks together.
-        embedding_size: The length D of an embedding.
-        margin: What is subtracted from the label's cosine.
-        scale: The factor that turns cosines into logits.
-        sub_centers: The number of centres per class, from 1 to 64.
-        label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the classes.
-        reduction: `"mean"` or `"sum"` over the rows of all ranks, or `"none"` for a loss per row of this rank.
-        inter_top_k: How many of each row's nearest other classes get `inter_margin`, from 0 to 32.
-        inter_margin: The angle, in radians, by which those classes are moved nearer.
-        inter_filter: Another class's cosine counts as 0 if it is above this.
-        curriculum: CurricularFace's `t`, or `None` to turn that rule off.
-        sample_rate: The share of each shard that a training step uses, above 0 and at most 1 (Partial FC). The sample
-            holds the batch's classes and random others. The rest get a zero gradient.
-        sparse_grad: Whether a sampled step gives `weight` a sparse gradient, which `tc.optim`'s optimisers take.
-        process_group: The ranks that share the classes, or `None` for all ranks.
-        full_state_dict: Whether `state_dict()`, of the head and of its optimiser, gathers all classes on the CPU, for
-            `torch.save`. Every rank must then call it. Otherwise it holds `DTensor`s, for a distributed checkpoint.
-        device: The device of `weight`.
-        dtype: The float type of `weight`.
-
-    Attributes:
-        weight: The centres, a sharded parameter of shape `[num_classes * sub_centers, embedding_size]`. Its
-            `to_local()` gives this rank's rows, those of `local_classes`.
-
-    Raises:
-        RuntimeError: If `torch.distributed` has not been initialised.
-        TypeError: If an option has the wrong type.
-        ValueError: If an option is out of range.
+        process_group: As for [`ShardedArcFaceLoss`][tricaffe.torch.nn.ShardedArcFaceLoss].
+        full_state_dict: Likewise.
 
     Examples:
-        >>> import torch.distributed as dist
-        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # a group of one
-        >>> head = tc.nn.ShardedCosFaceLoss(num_classes=10, embedding_size=4)
-        >>> head(torch.randn(2, 4), torch.tensor([3, 7])).backward()
-        >>> head.local_classes, head.weight.grad.shape
-        (range(0, 10), torch.Size([10, 4]))
-        >>> dist.destroy_process_group()
+        >>> tc.nn.ShardedCosFaceLoss(num_classes=10, embedding_size=4).local_classes
+        range(0, 10)
     """
 
+    @_with_options_of(CosFaceLoss)
     def __init__(
-        self,
-        num_classes: int,
-        embedding_size: int,
-        margin: float | Tensor = 0.35,
-        *,
-        scale: float | Tensor = 64.0,
-        sub_centers: int = 1,
-        label_smoothing: float = 0.0,
-        reduction: LossReduction = "mean",
-        inter_top_k: int = 0,
-        inter_margin: float | Tensor = 0.06,
-        inter_filter: float = 0.0,
-        curriculum: float | Tensor | None = None,
-        sample_rate: float = 1.0,
-        sparse_grad: bool = False,
-        process_group: dist.ProcessGroup | None = None,
-        full_state_dict: bool = False,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+        self, *args: Any, process_group: dist.ProcessGroup | None = None, full_state_dict: bool = True, **options: Any
     ) -> None:
-        Sharded.__init__(
-            self,
-            num_classes=num_classes,
-            embedding_size=embedding_size,
-            margin=margin,
-            scale=scale,
-            sub_centers=sub_centers,
-            label_smoothing=label_smoothing,
-            reduction=reduction,
-            inter_top_k=inter_top_k,
-            inter_margin=inter_margin,
-            inter_filter=inter_filter,
-            curriculum=curriculum,
-            sample_rate=sample_rate,
-            sparse_grad=sparse_grad,
-            process_group=process_group,
-            full_state_dict=full_state_dict,
-            device=device,
-            dtype=dtype,
-        )
+        super().__init__(*args, process_group=process_group, full_state_dict=full_state_dict, **options)
 
 
 def _prepare() -> None:
@@ -485,16 +384,24 @@ def _on_the_cpu(x: Tensor) -> Tensor:
 def _distribute_weight(head: Sharded, state: dict[str, Tensor], prefix: str, _: object) -> None:
     if state.get(key := f"{prefix}weight", weight := head.weight) is weight:  # which it is under `keep_vars`
         return
-    if not head.full_state_dict:
-        state[key] = stored.distributed(weight)
-        return
-    whole = stored.gathered(f"state_dict, for {key}", weight)
-    state[key] = whole if whole.is_meta else Gathered.of(whole, Link(whole, weight))
+    if not head._whole:
+        state[key] = stored.saved(key, weight)
+    elif not head.full_state_dict and head.sub_centers > 1:  # as in a distributed checkpoint of several ranks
+        state[key] = head._by_class()
 
 
 def _take_own_shard(head: Sharded, state: dict[str, Tensor], prefix: str, *_: object) -> None:
-    if isinstance(state.get(key := f"{prefix}weight"), Tensor):
-        state[key] = stored.restored(key, state[key], head.weight)
+    if not isinstance(saved := state.get(key := f"{prefix}weight"), Tensor):
+        if head.sub_centers > 1 and not head.full_state_dict:
+            raise ValueError(
+                f"the state dict lacks {key}, which a choice of keys by their shapes drops: with full_state_dict=False "
+                "sub-centres have an axis of their own. Keep the key, or set head.full_state_dict = True for this call"
+            )
+    elif not head._whole:
+        state[key] = stored.restored(key, saved, head.weight)
+        head.weight.note_load()
+    elif saved.shape == head._by_class().shape:
+        state[key] = saved.flatten(0, 1)
 
 
 def _described(value: Any) -> str:

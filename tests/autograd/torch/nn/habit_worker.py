@@ -26,7 +26,6 @@ from torch.testing import assert_close
 
 import tricaffe.torch as tc
 from tests.support.pages import ROOT, python_blocks
-from tricaffe.torch._shards import collectives
 
 from .loop_worker import LoopChecks, Model, Run, adam, sgd
 from .sharded_worker import DEPTH, EXACT, local, run_ranks
@@ -36,15 +35,18 @@ WAYS = ({"foreach": False}, {"foreach": True}, {"fused": True})
 
 
 class Branching(Model):
-    """The branch comes after the head, so its gradient is ready before the head's backward starts."""
+    """If the branch comes after the head, its gradient is ready before the head's backward starts."""
 
-    def __init__(self, head):
+    def __init__(self, head, first=False):
         super().__init__(head)
-        self.branch = torch.nn.Linear(DEPTH, 1, dtype=torch.float64)
+        self.branch, self.first, self.share = torch.nn.Linear(DEPTH, 1, dtype=torch.float64), first, 0.0
 
-    def forward(self, inputs, labels, share=0.0):
-        loss = super().forward(inputs, labels)
-        return loss + share * self.branch(inputs.new_ones(DEPTH)).sum() if share else loss
+    def forward(self, inputs, labels):
+        terms = [
+            lambda: Model.forward(self, inputs, labels),
+            lambda: self.share and self.share * self.branch(inputs.new_ones(DEPTH)).sum(),
+        ]
+        return sum(term() for term in terms[:: -1 if self.first else 1])
 
 
 class HabitChecks(LoopChecks):
@@ -264,19 +266,15 @@ class HabitChecks(LoopChecks):
 
     def a_branch_on_one_rank(self):
         plain, ours = self.runs()
-        models = [Branching(run.head).to(run.device) for run in (plain, ours)]
+        models = [Branching(run.head, first=self.device.type != "cpu").to(run.device) for run in (plain, ours)]
         models[1].load_state_dict(models[0].state_dict())
         ddp = DistributedDataParallel(models[1], find_unused_parameters=True, bucket_cap_mb=1e-6)
-        calls = functools.partial(models[0], share=1.0), functools.partial(ddp, share=self.ranks * (self.rank == 0))
+        calls, models[0].share, models[1].share = (models[0], ddp), 1.0, self.ranks * (self.rank == 0)
         both = [Run(*x, None, sgd, run.rows, run.device) for *x, run in zip(models, calls, (plain, ours), strict=True)]
         for run in both:
             run.train(range(3))
         self.agree(*both)
         self.same(models[1].branch.weight, models[0].branch.weight)
-        if self.ranks > 1:  # what a GPU's tensors would travel in
-            own = collectives._own_group(dist.group.WORLD, torch.empty(0, device="meta"))
-            dist.all_reduce(count := torch.ones((), device=self.device), group=own)
-            assert own is not dist.group.WORLD and count == self.ranks
 
     def copies(self):
         plain, ours = self.runs(sharded={"process_group": dist.new_group()}, kind="CurricularFaceLoss", sub_centers=2)

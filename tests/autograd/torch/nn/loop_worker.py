@@ -76,7 +76,8 @@ class LoopChecks(HeadChecks):
         plain = Model(getattr(tc.nn, kind)(classes, DEPTH, **options))
         torch.nn.init.normal_(plain.head.weight)
         options |= {"curricular": True} if kind == "CurricularFaceLoss" else {}
-        head = getattr(tc.nn, "Sharded" + kind.replace("Curricular", "Arc"))(classes, DEPTH, **options, **dict(sharded))
+        options |= {"full_state_dict": False, **dict(sharded)}
+        head = getattr(tc.nn, "Sharded" + kind.replace("Curricular", "Arc"))(classes, DEPTH, **options)
         model = Model(head).to(self.device)
         model.load_state_dict(plain.state_dict())
         ddp = DistributedDataParallel(model if whole else model.backbone)

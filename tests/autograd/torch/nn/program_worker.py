@@ -37,19 +37,26 @@ torch.zeros_like(x); torch.full_like(x, 2); x.new_ones(x.shape); x.new_zeros(3);
 torch._foreach_norm([like(2), x, y]); torch._foreach_mul_([x, like(2)], [2.0, 3.0]); torch._foreach_add([x, y], [y, x])
 torch._foreach_max([x, like(3)]); torch._foreach_copy_([like(2), x], [like(2), y]); torch._foreach_div_([x], like())
 clip_grad_norm_([w], 0.1); clip_grad_norm_([w], 0.1, 1); clip_grad_value_([w], 0.05); w.grad.norm(); w.grad.norm()
-setattr(w, "grad", x / 4); setattr(w.grad, "data", x.data / 4); setattr(w, "data", x.clone()); x.numel(); x.shape"""
+setattr(w, "grad", x / 4); setattr(w.grad, "data", x.data / 4); setattr(w, "data", x.clone()); x.numel(); x.shape
+x.renorm_(2, 0, 0.1); x.renorm(1, 0, 0.5)"""
 OTHERS = """x[0]; x[1:]; x[:, :2]; x[::2]; x[[0]]; x[x > 0]; x.T; x.view(1, -1); x.view(-1, 2); x[None]; x.squeeze()
 x.flip(0); x.roll(1, 0); x.cumsum(0); x.softmax(0); x.sort(0); x.topk(1, 0); x.argmax(); x.max(0); x.median(); x.std()
 x.var(0); x.prod(); x.logsumexp(0); x.count_nonzero(); x.nonzero(); x.tril(); x.diagonal(); x.repeat(2, 1); x.unique()
 x @ like(x.shape[-1], 2); torch.dot(x.flatten(), y.flatten()); torch.cat([x, y]); torch.stack([x, y]); x.chunk(2)
-x.renorm_(2, 0, 0.1); x.index_fill_(0, torch.tensor([0]), 1); x.__setitem__(0, 1); x.fill_diagonal_(1); x.tolist()
+x.renorm_(2, 1, 0.1); x.index_fill_(0, torch.tensor([0]), 1); x.__setitem__(0, 1); x.fill_diagonal_(1); x.tolist()
 x + like(2, *x.shape); x + like(2, 1); x[:, :1].expand(x.shape); x.expand(2, *x.shape); x.sum(1) + x; list(x)
 like(*x.shape).add_(x); like().add_(x.sum()); torch.add(x, y, out=like(*x.shape)); x.view(torch.int64); x.item()
 torch.allclose(x, y); torch.dist(x, y); functional.mse_loss(x, y); torch.cosine_similarity(x, y); x.norm("nuc")
 functional.layer_norm(x, x.shape); x.as_strided((2,), (1,)); x.narrow(0, 1, 1); x.aminmax(); x.any(()); x.set_(y)
 torch.linalg.matrix_norm(x); torch.linalg.norm(x, 2); x.transpose_(0, 1); x.unsqueeze_(0)
 x.view(-1, 1); x.to_sparse()"""
-SERVED, OTHERS = ([step.strip() for step in text.replace("\n", ";").split(";")] for text in (SERVED, OTHERS))
+# Plain results of `x`, which is computed from the weight. Each rank goes on from one with its own data.
+ENTRYWISE = "w; 2 * w; w.square(); functional.normalize(w); w.tanh() * w.sum(); w - w.mean(0); w.flatten(); w.sum(1)"
+REDUCED = """x.sum(); x.mean(); x.norm(); x.norm(3); x.max(); x.amin(); x.sum(0); x.mean(0, True); x.norm(dim=0)
+torch.linalg.norm(x); functional.l1_loss(x, like(*x.shape)); torch._foreach_norm([like(2), x])[1]"""
+SERVED, OTHERS, ENTRYWISE, REDUCED = (
+    [step.strip() for step in text.replace("\n", ";").split(";")] for text in (SERVED, OTHERS, ENTRYWISE, REDUCED)
+)
 NAMES = {"torch": torch, "math": math, "functional": functional}
 NAMES |= {"clip_grad_norm_": clip_grad_norm_, "clip_grad_value_": clip_grad_value_}
 
@@ -109,6 +116,20 @@ class ProgramChecks(LoopChecks):
                 with mode():
                     outcome = self.step(step, pools, (1, 0))
                 assert outcome is True or (step in OTHERS and outcome in (False, None)), (step, mode, outcome)
+
+    def backward_passes(self):
+        """The gradient is that of the mean of the ranks' values."""
+        for number in range(PROGRAMS // 2):
+            draw = random.Random(f"{os.environ.get('TRICAFFE_SEED', 0)} {number}")
+            terms = [(draw.choice(ENTRYWISE), draw.choice(REDUCED)) for _ in range(draw.choice([1, 2]))]
+            (theirs, _), (ours, _) = self.pools(draw.choice([1, 2, 4, 7]), draw.choice([1, 2]))
+            if draw.random() < 0.5:
+                theirs.grad = ours.grad = None
+            for w, ranks in ((theirs, range(self.ranks)), (ours, [self.rank])):
+                results = [_run(last, [w, _run(first, [w], (0, 0))], (1, 1)) for first, last in terms]
+                (sum((x * (1 + rank)).sin().sum() for x in results for rank in ranks) / len(ranks)).backward()
+            assert isinstance(ours.grad, ShardedTensor), terms
+            self.equal(ours.grad, theirs.grad)
 
     def programs(self):
         for number in range(PROGRAMS):

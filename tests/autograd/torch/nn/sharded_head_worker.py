@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import os
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -229,9 +230,13 @@ class HeadChecks(Checks):
             return old
 
         self.same(loaded(self.shard(head, weight))(*batch), head(*batch).cpu())
-        for call in (lambda x: x(*batch), lambda x: x.predict(batch[0])):
-            with pytest.raises(ValueError, match="the same centres on ranks 0 and 1"):
-                call(loaded(weight[:6]))
+        dist.barrier()
+        with pytest.raises(ValueError, match="the same centres on ranks 0 and") if self.rank else nullcontext():
+            loaded(weight[:6])
+        with mock.patch.object(dist, "is_initialized", lambda: False):
+            early = loaded(weight[:6])
+        with pytest.raises(ValueError, match="the same centres on ranks 0 and"):
+            early(*batch)
 
     def no_waiting_with_options(self):
         embeddings, weight, labels = self.problem(200 * self.ranks)

@@ -92,6 +92,7 @@ class Checks:
 
     def head(self, weight, dtype=torch.float64, **options):
         classes = len(weight) // options.get("sub_centers", 1)
+        options = {"full_state_dict": False} | options
         head = ShardedArcFaceLoss(classes, DEPTH, process_group=self.group, device=self.device, dtype=dtype, **options)
         head.load_state_dict({"weight": weight.detach()})
         return head
@@ -166,7 +167,7 @@ class Checks:
 
     def initial_state(self):
         torch.manual_seed(0)
-        head = ShardedArcFaceLoss(23, DEPTH, sub_centers=2, device=self.device)
+        head = ShardedArcFaceLoss(23, DEPTH, sub_centers=2, full_state_dict=False, device=self.device)
         assert list(head.state_dict()) == ["weight"]
         assert len(self.whole(head, head.weight).unique(dim=0)) == 46
         assert_close(head.state_dict()["weight"].full_tensor().flatten(0, 1).cpu(), self.whole(head, head.weight))
@@ -360,7 +361,7 @@ class Checks:
         embeddings, weight, labels = self.problem(200 * self.ranks)
         head = self.head(weight, torch.float32, sample_rate=0.5)
         batch, margin = (self.own(embeddings, torch.bfloat16), self.own(labels)), torch.rand(ROWS, device=self.device)
-        for mode in ("default", "error"):  # the first call compares the shards, and waits for that
+        for mode in ("default", "error"):  # the first call compiles
             cuda.set_sync_debug_mode(mode)
             head(*batch, margin=margin).backward()
         cuda.set_sync_debug_mode("default")

@@ -1,4 +1,4 @@
-"""`with_classes` on one device. sharded_head_worker.py has it on several."""
+"""`centres` and `with_classes` on one device. The workers beside this file have them on several."""
 
 import numpy as np
 import pytest
@@ -84,3 +84,55 @@ def test_the_parameters_keep_their_order_and_hooks_their_owners():
     new = head.with_classes([0, -1])
     new(torch.ones(1, 4), torch.tensor([1]))
     assert [name for name, _ in new.named_parameters()] == ["weight", "scale"] and log.calls == 1
+
+
+@pytest.mark.parametrize("shape", [(2, 4), (2, 3, 4)], ids=str)
+def test_fresh_centres_go_to_the_fresh_classes_in_order(shape):
+    head, fresh = tc.nn.CosFaceLoss(5, 4, sub_centers=3, device=DEVICE), torch.randn(shape, requires_grad=True)
+    state = torch.get_rng_state()
+    centres = head.with_classes([-1, 2, -1], fresh).weight.detach().view(3, 3, 4).cpu()
+    assert torch.equal(centres[::2], fresh.detach().view(2, -1, 4).expand(2, 3, 4))
+    assert torch.equal(centres[1], head.weight[6:9].cpu()) and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("classes", "options", "message"),
+    [
+        ([0, -1], {"fresh": torch.ones(2, 4)}, r"fresh must have shape \[1, 4\]"),
+        ([0, -1], {"fresh": torch.ones(1, 2, 4)}, r"fresh must have shape \[1, 3, 4\]"),
+        ([-1], {"fresh": torch.ones(0, 4).mean(0, True)}, "fresh must be finite"),
+        ([0, -1], {"sub_centers": 1}, "sub_centers must stay 3 unless all classes are fresh"),
+        ([-1], {"sub_centers": 0}, "sub_centers must be from 1 to 64"),
+    ],
+)
+def test_bad_fresh_centres(classes, options, message):
+    with pytest.raises(ValueError, match=message):
+        tc.nn.ArcFaceLoss(5, 4, sub_centers=3).with_classes(classes, **options)
+
+
+def test_a_wrapped_method_is_refused():
+    head = tc.nn.ArcFaceLoss(5, 4)
+    head.forward = torch.autocast("cpu")(head.forward)
+    with pytest.raises(TypeError, match="the new head's forward would call the old head"):
+        head.with_classes([0])
+    del head.forward
+    assert head.with_classes([0]).num_classes == 1
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_centres_and_their_gradient(sparse):
+    head = tc.nn.ArcFaceLoss(5, 4, sub_centers=2, sample_rate=0.5, sparse_grad=sparse, device=DEVICE)
+    found, whole = head.centres([3, -2, 1, 3]), head.weight.detach().view(5, 2, 4)
+    assert torch.equal(found, whole[[3, 0, 1, 3]] * torch.tensor([1, 0, 1, 1], device=DEVICE)[:, None, None])
+    found.sum().backward()
+    assert head.weight.grad.to_dense()[::2, 0].tolist() == [0, 1, 0, 2, 0] and head.centres([]).shape == (0, 2, 4)
+    assert not sparse or head.weight.grad.indices().tolist() == [[2, 3, 6, 7]]
+
+
+def test_centres_compile_and_refuse_a_class_out_of_range(monkeypatch):
+    head, classes = tc.nn.ArcFaceLoss(5, 4), torch.tensor([4, 5], dtype=torch.uint8)
+    with pytest.raises(ValueError, match="classes must be whole and below 5, got 5 in row 1"):
+        head.centres(classes)
+    monkeypatch.setenv("TRICAFFE_CHECK", "0")
+    for centres in (head.centres, torch.compile(head.centres, backend="aot_eager", fullgraph=True)):
+        assert torch.equal(centres(classes)[0], head.weight[4:]) and centres(classes)[1].isnan().all()

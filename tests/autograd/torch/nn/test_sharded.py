@@ -3,13 +3,16 @@
 import functools
 import pickle
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from bench.gpu import REHEARSAL, cuda, sized
+from tests.support.pages import ROOT
 from tests.support.ranks import assert_passed, launch, run_checks
-from tricaffe.torch.nn import ShardedArcFaceLoss
+from tricaffe.torch.nn import ArcFaceLoss, ShardedArcFaceLoss
 
 HEAD_CHECKS = "rules curriculum row_counts nearest"
 CHANGES = "other_classes bfloat16_steps"
@@ -20,6 +23,9 @@ moving_averages writes_into_a_gathered_weight fsdp a_branch_on_one_rank copies c
 a_step_copies_no_shard sparse_sums full_checkpoints_through_pytorchs_helpers a_frozen_backbone
 the_recipe_for_class_weights the_recipe_for_a_moving_average"""
 HABITS_BETWEEN_RANKS = "optimisers_that_need_more refusals the_python_reducer a_lone_rank"
+CLASSES = """the_usual_save distributed_checkpoints one_rank_loads writes_into_state_dicts centres a_centre_loss
+fresh_centres the_recipes_for_classes reductions_with_each_ranks_own_data errors_name_their_cause made_without_a_group
+the_order_on_gpus"""
 # By name: the worker, its ranks and its checks. A launch may read the checkpoints of those before it.
 LAUNCHES = {
     "three": (
@@ -32,9 +38,10 @@ LAUNCHES = {
     "two": ("loop", 2, f"{LOOPS} one_shard go_on"),
     "habits of three": ("habit", 3, f"{HABITS} {HABITS_BETWEEN_RANKS}"),
     "habits of two": ("habit", 2, "fsdp a_branch_on_one_rank saving_in_another_process"),
-    "programs of three": ("program", 3, "each_step programs"),
+    "programs of three": ("program", 3, "each_step programs backward_passes"),
     "programs of two": ("program", 2, "programs"),
-    "programs of one": ("program", 1, "programs"),
+    "programs of one": ("program", 1, "programs backward_passes"),
+    "classes of three": ("classes", 3, CLASSES),
 }
 
 
@@ -88,6 +95,10 @@ def test_a_trainer_clips_stops_and_resumes_as_with_a_whole_head(tmp_path, librar
         f"{__package__}.trainer_worker",
     )
     assert output.count(" passed") == 2
+    if library != "accelerate":
+        command = [sys.executable, "-m", f"{__package__}.trainer_worker", library, tmp_path, "alone"]
+        alone = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert "opened alone" in alone.stdout, alone.stderr[-3000:]
 
 
 # A process compiles its kernels one after another, so each group gets its own.
@@ -159,6 +170,24 @@ def test_a_sharded_weight_keeps_the_optimisers_fast_path(one_rank):
     assert type(ShardedArcFaceLoss(10, 4).weight) in _foreach_supported_types
 
 
-def test_module_needs_a_process_group():
-    with pytest.raises(RuntimeError, match="init_process_group"):
-        ShardedArcFaceLoss(10, 4)
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("full", [True, False])
+def test_without_a_process_group_it_is_the_one_device_head(tmp_path, full):
+    import torch.distributed.checkpoint as dcp
+
+    plain, batch = ArcFaceLoss(10, 4, sub_centers=2), (torch.randn(2, 4), torch.tensor([3, 7]))
+    first, head = (ShardedArcFaceLoss(10, 4, sub_centers=2, full_state_dict=full) for _ in range(2))
+    first.load_state_dict(plain.state_dict())
+    dcp.save(first.state_dict(), checkpoint_id=tmp_path)
+    dcp.load(state := head.state_dict(), checkpoint_id=tmp_path)
+    head.load_state_dict(state)
+    assert state["weight"].shape == ((20, 4) if full else (10, 2, 4))
+
+    def results(x):
+        grad = torch.autograd.grad(x(*batch), x.weight)
+        return grad, x.logits(batch[0]), x.top_k(batch[0], 3), x.centres([1, -1]), x.with_classes([2]).weight
+
+    for same in (head, pickle.loads(pickle.dumps(head)), head.unsharded()):
+        torch.testing.assert_close(results(same), results(plain))
+    for graph in (torch.export.export(head, batch).module(), torch.compile(head, backend="eager", fullgraph=True)):
+        torch.testing.assert_close(graph(*batch), plain(*batch))

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -21,9 +22,7 @@ def train(library, checkpoint, epochs, *flags, kind=lambda sharded, plain: shard
 
     def build(sharded, plain, classes, size, *args, **options):
         start = {"weight": torch.randn(classes, size, generator=torch.Generator().manual_seed(1), device="cpu")}
-        head = kind(functools.partial(sharded, full_state_dict=options.pop("full_state_dict")), plain)(
-            classes, size, *args, **options
-        )
+        head = kind(sharded, plain)(classes, size, *args, **options)
         if not head.weight.is_meta:  # as it is in `from_pretrained`
             head.load_state_dict(start)
             head._is_hf_initialized = True
@@ -56,6 +55,52 @@ def averages(directory):
         assert not torch.allclose(averaged["head.weight"], last["head.weight"], atol=1e-3)
     copied = torch.load(directory / "swa")["callbacks"]["StochasticWeightAveraging"]["average_model_state"]
     torch.testing.assert_close(copied["head.weight"], averaged["head.weight"])
+    with (
+        mock.patch.object(example("lightning").BuildFirst, "setup", lambda *_, **__: None),
+        pytest.raises(ValueError, match=r"StochasticWeightAveraging copied the model before it had head\.weight"),
+    ):
+        train("lightning", directory / "late", 3, "--average=swa")
+
+
+def evaluations(checkpoint):
+    """Outside `fit`, Lightning copies rank 0's parameters by itself."""
+    import lightning
+
+    class Evaluated(example("lightning").Recogniser):
+        def test_step(self, batch):
+            return self.validation_step(batch)
+
+        def predict_step(self, batch):
+            return self(batch[0])
+
+    trainer, model = lightning.Trainer(strategy="ddp", devices=2, logger=False), Evaluated()
+    data = torch.utils.data.DataLoader(example("lightning").identities(), 40)
+    found = [run(model, data, ckpt_path=checkpoint) for run in (trainer.validate, trainer.test, trainer.predict)]
+    assert found[0] == found[1] and found[0][0]["accuracy"] > 0.5 and len(found[2]) == 6
+    torch.testing.assert_close(
+        model.head.unsharded().weight.detach(), torch.load(checkpoint)["state_dict"]["head.weight"]
+    )
+
+
+def alone(library, directory):
+    """What two ranks trained predicts and exports in one process."""
+    if library == "lightning":
+        model = example(library).Recogniser.load_from_checkpoint(directory / "unbroken")
+        weights = torch.load(directory / "unbroken")["state_dict"]
+    else:
+        model = example(library).Recogniser.from_pretrained(directory / "unbroken")
+        weights = load_file(directory / "unbroken" / "model.safetensors")
+
+    class Served(torch.nn.Module):
+        def forward(self, x):
+            return self.model.head.predict(self.model.backbone(x))
+
+    served, x = Served(), torch.randn(9, 64)
+    served.model = torch.nn.ModuleDict(dict(model.named_children()))
+    embeddings = torch.nn.functional.linear(x, weights["backbone.weight"], weights["backbone.bias"])
+    wanted = (embeddings @ torch.nn.functional.normalize(weights["head.weight"]).T).argmax(1)
+    assert torch.equal(served(x), wanted) and torch.equal(torch.export.export(served, (x,)).module()(x), wanted)
+    print("opened alone")
 
 
 def pretrained(checkpoint, weights):
@@ -77,6 +122,7 @@ def main(library, directory):
     torch.testing.assert_close(train(library, directory / "stopped", 2), unbroken, rtol=0, atol=0)
     torch.testing.assert_close(train(library, directory / "whole", 2, kind=whole), unbroken)
     if library == "lightning":
+        evaluations(directory / "unbroken")
         averages(directory)
     if library == "transformers":
         pretrained(directory / "stopped", unbroken)
@@ -84,4 +130,4 @@ def main(library, directory):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    (alone if "alone" in sys.argv[3:] else main)(sys.argv[1], Path(sys.argv[2]))

@@ -1,24 +1,21 @@
-"""What keeps a rank's shard from being taken for a copy of the others'."""
+"""The global hooks that keep a rank's shard from being taken for a copy of the others'."""
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator
+from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..._private import keep_from_python_reducer
-from ..._shards.collectives import digest
+from ..._private import NAMES, keep_from_python_reducer
 from ..._shards.state import hook_optimizer
 from ..._shards.tensor import ShardedTensor
 
-FINGERPRINT_ROWS = 64
 _OPTIMIZERS: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
@@ -26,11 +23,40 @@ _OPTIMIZERS: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 def register_hooks() -> None:
     """From now on, DistributedDataParallel leaves a sharded weight alone, and optimisers know one."""
     register_module_module_registration_hook(_keep_out_of_ddp)
+    register_module_module_registration_hook(_keep_out_of_lightning)
     register_optimizer_step_pre_hook(lambda optimizer, *_: adopt(optimizer))
 
 
-def _is_sharded(head: Module) -> bool:
-    return isinstance(head.weight, ShardedTensor)
+def _sharded(model: Module) -> dict[str, ShardedTensor]:
+    return {name: x for name, x in model.named_parameters(remove_duplicate=False) if isinstance(x, ShardedTensor)}
+
+
+class _Unsynced:
+    """The names that a model already had, and those of its sharded weights at the time of asking."""
+
+    def __init__(self, model: Module, given: Any) -> None:
+        self.model, self.given = model, [*given]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.given, *_sharded(self.model)])
+
+
+def _keep_out_of_lightning(parent: Module, _: str, child: Module | None) -> None:
+    """Outside `fit` it has no DistributedDataParallel, and itself copies rank 0's parameters over the others'."""
+    given = getattr(parent, NAMES.unsynced, ()) if hasattr(type(parent), "trainer") else None
+    if given is not None and not isinstance(given, _Unsynced) and child is not None and _sharded(child):
+        setattr(parent, NAMES.unsynced, _Unsynced(parent, given))
+
+
+def _check_copies(model: Module, name: str) -> None:
+    """Lightning's StochasticWeightAveraging copies the model before `configure_model` has built the head."""
+    trainers = [x for x in vars(model).values() if isinstance(getattr(x, "callbacks", None), list)]
+    for callback in (callback for trainer in trainers for callback in trainer.callbacks):
+        if any(type(x) is type(model) and name not in _sharded(x) for x in getattr(callback, "__dict__", {}).values()):
+            raise ValueError(
+                f"{type(callback).__name__} copied the model before it had {name}, which it would leave out. "
+                "Put a callback before it whose setup calls the model's configure_model"
+            )
 
 
 def _keep_out_of_ddp(parent: Module, _: str, model: Module | None) -> None:
@@ -38,15 +64,19 @@ def _keep_out_of_ddp(parent: Module, _: str, model: Module | None) -> None:
     if not isinstance(parent, DistributedDataParallel) or model is None:
         return
     for name, module in model.named_modules():
-        if getattr(module, "sparse_grad", False) is True and hasattr(module, "top_k") and not _is_sharded(module):
+        if (
+            getattr(module, "sparse_grad", False) is True
+            and hasattr(module, "top_k")
+            and not hasattr(module, "unsharded")
+        ):
             raise ValueError(
                 f"DistributedDataParallel cannot average the sparse gradient of {name or 'a head'}: "
                 "use a sharded head, or sparse_grad=False"
             )
-    named = dict(model.named_parameters(remove_duplicate=False))
-    sharded = {name: x for name, x in named.items() if isinstance(x, ShardedTensor)}
+    named, sharded, unsynced = dict(model.named_parameters()), _sharded(model), getattr(model, NAMES.unsynced, ())
     for name, weight in sharded.items():
-        if name in parent.parameters_to_ignore:
+        _check_copies(model, name)
+        if name in getattr(unsynced, "given", unsynced):
             continue
         ours, theirs = (dist.get_process_group_ranks(x) for x in (weight.sharding.group, parent.process_group))
         if sorted(ours) != sorted(theirs):
@@ -84,19 +114,3 @@ def adopt(optimizer: Optimizer) -> None:
         if _takes_hooks(optimizer):
             hook_optimizer(optimizer)
         _OPTIMIZERS.add(optimizer)
-
-
-def fingerprint(weight: Tensor) -> int:
-    """Of rows spread over a shard, or 0 if they are all zero. This waits for the device."""
-    rows = weight.detach()[:: len(weight) // FINGERPRINT_ROWS + 1].to("cpu", torch.float64)
-    return digest(rows.numpy().tobytes()) if rows.any() else 0
-
-
-def check_distinct(fingerprints: Sequence[int]) -> None:
-    """Formats 1 and 2 let each rank pickle its own shard, which does not say whose it is."""
-    for rank, value in enumerate(fingerprints):
-        if value and (first := fingerprints.index(value)) != rank:
-            raise ValueError(
-                f"weight must hold each rank's own classes, got the same centres on ranks {first} and {rank}. "
-                "Load each rank's own pickle, or a state dict with all classes"
-            )
