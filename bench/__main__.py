@@ -26,7 +26,7 @@ COMMANDS = {
     "memory": "the peak memory and time of a head's whole training step, beside Partial FC and the unfused losses",
     "fine-tuning": "how far small steps move float32 and bfloat16 centres",
     "detector": "a Mask R-CNN training step, and the cropping of mask targets, before and after the swaps",
-    "serving": "a Mask R-CNN's inference, and the pasting of its masks, before and after the swaps",
+    "serving": "Mask and Keypoint R-CNN's inference, and their last steps, before and after the swaps",
     "tune": "`python -m tricaffe tune`, which a rehearsal can run too",
     "adopt": "put the entries of a file that the tuner wrote into ops/tuning.json",
     "compare": "list regressions between two result files",

@@ -34,7 +34,7 @@ from .gpu import REHEARSAL, sized
 SUITES = ("first", "headline", "sweep", "cpu", "quick")
 STREAMING = ("power", "tile", "bucket_one_hot", "angular_margin")
 FIRST = (
-    r"roi_align(?!.*(256x14x14|determ))|entropy \d+x360232 bf16|^cosine|^paste|"
+    r"roi_align(?!.*(256x14x14|determ))|entropy \d+x360232 bf16|^cosine|^paste|^locate|"
     r"^(power 2|tile|bucket|angular|optimizer_step sgd).*bf16"
 )
 IN_JAX = {  # each JAX row compiles its own kernels, which would take most of a short run
@@ -129,6 +129,10 @@ def _pasting(threshold: float | None, tiny: bool = REHEARSAL) -> Case:
         "fill": lambda masks, _: masks.new_zeros((len(masks), *image), dtype=dtype),
     }
     return _case(workloads.pasting(tiny, threshold), peers=peers, passes=("forward",))
+
+
+def _locating(noise: bool = False, tiny: bool = REHEARSAL) -> Case:
+    return _case(workloads.locating(tiny, noise), peers={"torchvision": formulas.locate_keypoints}, passes=("forward",))
 
 
 def _small_calls() -> list[Case]:
@@ -251,6 +255,7 @@ def suite(name: str) -> list[Case]:
             _rotated_pyramid(4, (256, 256), 6, f32, False),
             _volume(tiny=True),
             _pasting(0.5, tiny=True),
+            _locating(tiny=True),
             _loss(8, 300, f32, 32),
             _top_k(8, 300, f32),
         ]
@@ -267,6 +272,7 @@ def suite(name: str) -> list[Case]:
             _rotated_pyramid(256, IMAGE, 256, f32, False),
             *_small_calls(),
             *map(_volume, (2, 1)),
+            *map(_locating, (False, True)),
             _loss(128, 85_742, f32),
             *_loss_options(128, 85_742, f32),
             _top_k(128, 360_232, f32),
@@ -284,6 +290,7 @@ def suite(name: str) -> list[Case]:
         ),
         _volume(),
         *map(_pasting, (None, 0.5)),
+        *map(_locating, (False, True)),
         *(_loss(rows, classes, bf16) for rows in (128, 1024, 4096) for classes in (85_742, 360_232, 2_059_906)),
         *(_loss(rows, 360_232, bf16, autocast=True) for rows in (128, 1024, 4096)),
         *_loss_options(1024, 360_232, bf16),

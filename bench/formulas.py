@@ -253,6 +253,13 @@ def roi_align_3d(x: Tensor, rois: Tensor, bins: int, scale: float, ratio: int) -
     return means.unflatten(2, (-1, bins)).transpose(1, 2).flatten(0, 1)
 
 
+def locate_keypoints(heatmaps: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    from torchvision.models.detection.roi_heads import heatmaps_to_keypoints
+
+    points, peaks = heatmaps_to_keypoints(heatmaps, boxes)
+    return points[..., :2], peaks
+
+
 def paste_masks(masks: Tensor, boxes: Tensor, image: tuple[int, int], threshold: float | None) -> Tensor:
     """By `grid_sample` over the whole image, a few masks at a time."""
     parts = []

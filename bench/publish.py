@@ -380,7 +380,7 @@ def pages(folder: Path = store.RESULTS) -> dict[Path, str]:
         "loss": lambda: gpu.times("^margin_cross", memory=True),
         "options": gpu.option_costs,
         "top_k": lambda: _section("### cosine_top_k", gpu.times("^cosine_top_k", memory=True)),
-        "paste": lambda: _section("### paste_masks", gpu.times("^paste_masks", memory=True)),
+        "paste": lambda: _section("### Masks and keypoints", gpu.times("^paste_masks|^locate", memory=True)),
         "step": lambda: _section("### tc.optim", gpu.times("^optimizer_step")),
         "streaming": lambda: gpu.times("256MB"),
         "jax": lambda: _section("### JAX", gpu.in_jax()),

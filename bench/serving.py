@@ -1,4 +1,4 @@
-"""What the swaps gain in inference: a whole Mask R-CNN on a 1080p frame, and each library's pasting of its masks."""
+"""What the swaps gain in inference: whole R-CNNs on a 1080p frame, and the libraries' last steps."""
 
 import copy
 import functools
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torchvision.models.detection import MaskRCNN, transform
+from torchvision.models.detection import KeypointRCNN, MaskRCNN, roi_heads, transform
 
 import tricaffe.torch as tc
-from tricaffe._tune.workloads import FRAME, detections
+from tricaffe._tune.workloads import FRAME, detections, locating
 
 from . import detector, store
 from .detector import BINS, compared, with_our_functions
@@ -30,9 +30,12 @@ FULL, QUICK = Size(detector.FULL, FRAME, 100, 7), Size(detector.QUICK, (72, 96),
 INFERENCE = "Mask R-CNN inference"
 
 
-def _model(size: Size, boxes: Tensor) -> MaskRCNN:
+def _model(size: Size, boxes: Tensor, keypoints: bool = False) -> MaskRCNN:
     """Its weights are random, so it is handed `boxes` in place of those that it would keep."""
-    model = detector.mask_rcnn(size.model).to(boxes.device).eval()
+    model = detector.mask_rcnn(size.model)
+    if keypoints:
+        model = KeypointRCNN(model.backbone, 2, size.model.height, size.model.width)
+    model = model.to(boxes.device).eval()
     choose, labels = model.roi_heads.postprocess_detections, torch.ones_like(boxes[:, 0], dtype=torch.int64)
 
     def chosen(logits: Tensor, offsets: Tensor, proposals: list[Tensor], shapes: list[tuple[int, int]]) -> object:
@@ -58,6 +61,22 @@ def _pasters(masks: Tensor, boxes: Tensor, frame: tuple[int, int]) -> dict[str, 
     return found
 
 
+def _keypoint_rows(size: Size, boxes: Tensor, frames: list[Tensor], device: str) -> Iterator[dict[str, object]]:
+    model = _model(size, boxes, keypoints=True)
+    swapped, name = tc.nn.replace_poolers(copy.deepcopy(model)), "keypoints_scores"
+    both: dict[str, Work] = {"poolers and functions": lambda: with_our_functions(lambda: swapped(frames)[0][name])}
+    yield from compared("Keypoint R-CNN inference", lambda: model(frames)[0][name], both, size.rounds, device)
+    for noise, work in enumerate(("torchvision's keypoints", "torchvision's keypoints, in noise")):
+        given = locating(size is QUICK, bool(noise)).make(device)
+        locate = functools.partial(_located, *given)
+        ours: dict[str, Work] = {"functions": functools.partial(with_our_functions, locate)}
+        yield from compared(work, locate, ours, size.rounds, device)
+
+
+def _located(heatmaps: Tensor, boxes: Tensor) -> Tensor:
+    return roi_heads.heatmaps_to_keypoints(heatmaps, boxes)[0]
+
+
 @torch.inference_mode()
 def rows(size: Size, device: str) -> Iterator[dict[str, object]]:
     torch.manual_seed(0)
@@ -72,3 +91,4 @@ def rows(size: Size, device: str) -> Iterator[dict[str, object]]:
     for library, paste in _pasters(masks, boxes, size.frame).items():
         ours: dict[str, Work] = {"functions": functools.partial(with_our_functions, paste)}
         yield from (row | setting for row in compared(f"{library}'s pasting", paste, ours, 2 * size.rounds, device))
+    yield from (row | setting for row in _keypoint_rows(size, boxes, frames, device))

@@ -17,7 +17,7 @@ from .primitive import AnyOptions
 
 LOOPS = {  # each one's family
     name + ending: name for name in ("roi_align", "roi_align_3d") for ending in ("", "_backward")
-} | {"paste_masks": "paste"}
+} | {"paste_masks": "paste", "locate_keypoints": "keypoints"}
 HUGE = 2**22  # bytes, from which NumPy asks for huge pages
 MADV_HUGEPAGE = 14
 

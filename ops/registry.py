@@ -1,5 +1,6 @@
 """Every primitive, by name."""
 
+from .keypoints import derivatives as keypoints
 from .margin import derivatives as margin
 from .margin_loss import derivatives as margin_loss
 from .one_hot import derivatives as one_hot
@@ -13,6 +14,6 @@ from .top_k import derivatives as top_k
 
 PRIMITIVES = {
     primitive.name: primitive
-    for family in (margin, margin_loss, one_hot, paste, power, roi_align, roi_align_3d, step, tile, top_k)
+    for family in (keypoints, margin, margin_loss, one_hot, paste, power, roi_align, roi_align_3d, step, tile, top_k)
     for primitive in family.PRIMITIVES
 }

@@ -83,6 +83,10 @@ def _pooling() -> Iterator[Search]:
     yield Search("paste/float", "^paste_masks [^ ]* float32", "forward", tiles)
     tiles = _tiles(names, (16, 4, 128, 4), (16, 8, 128, 4), (16, 16, 128, 4), (8, 8, 256, 4), (16, 8, 256, 8))
     yield Search("paste/bool", "^paste_masks .* threshold", "forward", tiles)
+    sides = (4, 64, 16, 16, 4), (8, 64, 16, 16, 4), (8, 64, 16, 32, 8), (4, 64, 8, 16, 2), (16, 64, 16, 16, 8)
+    yield Search(
+        "keypoints", "^locate_keypoints", "forward", _tiles("cell_rows cell_columns rows columns warps", *sides)
+    )
 
 
 def _heads() -> Iterator[Search]:

@@ -26,8 +26,8 @@ def _both_ways(case: Case, *arrays: jax.Array) -> Results:
         return jnp.moveaxis(x, source, target) if case.layout == "NHWC" and x.ndim == 4 else x
 
     def weighted_sum(*arrays: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-        arguments = case.arguments([moved(x, 1, 3) for x in arrays])
-        result = getattr(tj, case.op)(*arguments, **case.options, **({"layout": case.layout} if case.layout else {}))
+        inputs = [moved(x, 1, 3) for x in arrays]
+        result = case.call(getattr(tj, case.op), inputs, **({"layout": case.layout} if case.layout else {}))
         outputs = [moved(y, 3, 1) for y in jax.tree.leaves(result)]
         return sum(((y * upstream(y.shape)).sum() for y in outputs), jnp.float32(0)), outputs
 

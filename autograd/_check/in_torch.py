@@ -46,7 +46,7 @@ def _results(case: Case, arrays: Sequence[np.ndarray], device: torch.device) -> 
     floats = [x.requires_grad_() for x in tensors if x.is_floating_point()]
     function: Any = attrgetter(case.op)(tc)
     function = functools.partial(_stepped, function) if isinstance(function, type) else function
-    result = function(*case.arguments(tensors), **case.options, **({"memory_format": layout} if case.layout else {}))
+    result = case.call(function, tensors, **({"memory_format": layout} if case.layout else {}))
     outputs = _leaves(result)
     if roots := [y for y in outputs if y.requires_grad]:
         torch.autograd.backward(roots, [_tensor(upstream(y.shape), device, layout).to(y.dtype) for y in roots])

@@ -305,6 +305,20 @@ def pasting(tiny: bool, threshold: float | None) -> Workload:
     )
 
 
+def locating(tiny: bool, noise: bool = False) -> Workload:
+    """Each heatmap is a bump on a rough floor, as a trained head's logits are. In `noise`, little can be skipped."""
+    count, points, cells, image = (2, 2, 6, (24, 32)) if tiny else (100, 17, 56, FRAME)
+
+    def make(device: str) -> list[Tensor]:
+        y, x = (torch.arange(cells) - torch.rand(2, count, points, 1) * cells).square()
+        rough = torch.randn(count, points, cells, cells)
+        heatmaps = rough if noise else 15 / (1 + (y[..., None] + x[:, :, None]) / 18) - 8 + 0.2 * rough
+        return [heatmaps.to(device), detections(count, image).to(device)]
+
+    label = f"100x17x56x56{' noise' * noise}"
+    return Workload("locate_keypoints", label, torch.float32, make, lambda api, *x: api.locate_keypoints(*x))
+
+
 def stepping(tiny: bool, kind: step_spec.Kind, lazy: bool, dtype: torch.dtype, classes: int = 360_232) -> Workload:
     """A tenth of the rows have a gradient. The inputs are the counter, the tables, those rows and their gradient."""
     (count, depth), tables = TINY_HEAD[1:] if tiny else (classes, 512), 2 if kind == "sgd" else 3
@@ -336,6 +350,7 @@ def by_name(tiny: bool) -> dict[str, Workload]:
         adaptive_map(tiny),
         volume(tiny),
         *(pasting(tiny, threshold) for threshold in (None, 0.5)),
+        locating(tiny),
         *(loss(tiny, rows, 360_232, bf16, autocast=autocast) for autocast in (False, True) for rows in (128, 1024)),
         loss(tiny, 1024, 85_742, f32),
         top_k(tiny, 1024, 360_232, bf16),

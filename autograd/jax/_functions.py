@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from tricaffe.ops import checks
 from tricaffe.ops.boxes.options import Interpolation, Reduction
+from tricaffe.ops.keypoints import spec as keypoints_spec
 from tricaffe.ops.margin import spec as margin_spec
 from tricaffe.ops.margin.spec import Fallback
 from tricaffe.ops.margin_loss import spec as loss_spec
@@ -563,17 +564,36 @@ def paste_masks(
     PyTorch's [`paste_masks`][tricaffe.torch.paste_masks] describes it in full.
 
     Args:
-        masks: Floats of shape `[K, h, w]`.
+        masks: Floats of shape `[K, h, w]` or `[K, 1, h, w]`.
         boxes: Of shape `[K, 4]`: x1, y1, x2 and y2, in the image's pixels.
         image_size: `(H, W)`.
-        threshold: If given, the result is `value >= threshold`, and no float image is made.
+        threshold: If given, the result is `value >= threshold`, and no float image is made. It must be above 0.
 
     Returns:
-        The images, of shape `[K, H, W]`. They have the masks' type, or are bool with a `threshold`. They have no
-        gradient.
+        The images, `[K, H, W]` or `[K, 1, H, W]`. They have the masks' type, or are bool with a `threshold`. They have
+        no gradient.
 
     Examples:
         >>> tj.paste_masks(jnp.ones((1, 2, 2)), jnp.array([[1, 0, 3, 1]]), (1, 4), threshold=0.5).tolist()
         [[[False, True, True, False]]]
     """
     return paste_spec.paste(XP, masks, boxes, image_size, threshold)
+
+
+def locate_keypoints(heatmaps: ArrayLike, boxes: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Find the peak that each heatmap would have if it were resized to its box, without storing it so.
+
+    PyTorch's [`locate_keypoints`][tricaffe.torch.locate_keypoints] describes it in full.
+
+    Args:
+        heatmaps: Floats of shape `[K, P, h, w]`.
+        boxes: Of shape `[K, 4]`: x1, y1, x2 and y2, in the image's pixels.
+
+    Returns:
+        The points as (x, y), of shape `[K, P, 2]`, and their values, of shape `[K, P]`. They have no gradient.
+
+    Examples:
+        >>> [x.tolist() for x in tj.locate_keypoints(jnp.array([[[[0.0, 0, 1]]]]), jnp.array([[10, 20, 13, 21]]))]
+        [[[[12.5, 20.5]]], [[1.0]]]
+    """
+    return keypoints_spec.locate(XP, heatmaps, boxes)

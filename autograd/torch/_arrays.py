@@ -230,3 +230,8 @@ class Traced(InOp):
         self, step: Callable[..., tuple[State, Sequence[Tensor]]], state: State, arrays: Sequence[Tensor], length: int
     ) -> tuple[State, Sequence[Tensor]]:
         return step(state, 0, *arrays)
+
+    def repeat(self, count: int | Tensor, step: Callable[[int, State], State], state: State) -> State:
+        if isinstance(count, Tensor) and (torch.jit.is_tracing() or torch.compiler.is_compiling()):
+            raise ValueError("this op loops as often as its boxes need, which a portable graph cannot do")
+        return super().repeat(count, step, state)

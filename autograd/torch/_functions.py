@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tricaffe.ops.boxes.options import Geometry, Interpolation, Reduction
 from tricaffe.ops.cosines.spec import Operands
+from tricaffe.ops.keypoints import spec as keypoints_spec
 from tricaffe.ops.margin import spec as margin_spec
 from tricaffe.ops.margin.spec import Fallback
 from tricaffe.ops.margin_loss import spec as loss_spec
@@ -37,6 +38,19 @@ _GEOMETRIES: dict[Geometry, Callable[..., roi_spec.Options]] = {
     "rotated": roi_spec.rotated_options,
 }
 loss_options = remembered(loss_spec.options)
+
+
+def _untraced(name: str, size: Any) -> Any:
+    """Under torch.jit.trace, a shape's entries are tensors, and an op would keep the example's values."""
+    if type(size) is int:
+        return size
+    parts = size if isinstance(size, tuple | list) else (size,)
+    if torch.jit.is_tracing() and any(isinstance(x, Tensor) for x in parts):
+        raise TypeError(
+            f"a trace cannot follow {name}, which is a tensor or a traced shape. Use torch.export or dynamo=True, "
+            "which can, or fix the size with int()"
+        )
+    return size
 
 
 @torch.fx.wrap
@@ -88,7 +102,7 @@ def tile(x: Tensor, tiles: int, axis: int = 1) -> Tensor:
         >>> tc.tile(torch.tensor([[1, 2]]), 3)
         tensor([[1, 2, 1, 2, 1, 2]])
     """
-    return tile_spec.tile(XP, x, tiles, axis)
+    return tile_spec.tile(XP, x, _untraced("tiles", tiles), axis)
 
 
 @torch.fx.wrap
@@ -130,7 +144,7 @@ def bucket_one_hot(
                 [0., 0., 1., 0.],
                 [0., 0., 0., 1.]])
     """
-    return one_hot_spec.bucket_one_hot(XP, x, bins, min, max, axis, min_axes)
+    return one_hot_spec.bucket_one_hot(XP, x, _untraced("bins", bins), min, max, axis, min_axes)
 
 
 @torch.fx.wrap
@@ -408,7 +422,7 @@ def caffe_roi_align(
         >>> tc.caffe_roi_align(ramp, torch.tensor([[0.0, 1, 1, 5, 5]]), (1, 2))
         tensor([[[[2.2500, 4.7500]]]])
     """
-    own = output_size, spatial_scale, pad_ratio, interpolation, multi_interpolate
+    own = _untraced("output_size", output_size), spatial_scale, pad_ratio, interpolation, multi_interpolate
     return roi_spec.pool(XP, [input], rois, None, _pooling("caffe", own, (), _is_channels_last(memory_format)))
 
 
@@ -466,7 +480,16 @@ def roi_align(
         >>> tc.roi_align(ramp, boxes, (1, 2), aligned=True)
         tensor([[[[1.5000, 3.5000]]]])
     """
-    own = output_size, spatial_scale, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
+    own = (
+        _untraced("output_size", output_size),
+        spatial_scale,
+        sampling_ratio,
+        aligned,
+        interpolation,
+        pad_ratio,
+        reduction,
+        box_grad,
+    )
     return roi_spec.pool(XP, [input], boxes, None, _pooling("box", own, (), _is_channels_last(memory_format)))
 
 
@@ -523,7 +546,16 @@ def multiscale_roi_align(
         >>> tc.multiscale_roi_align(features, boxes, 1, scales=[1 / 8, 1 / 16]).flatten()
         tensor([ 8., 16.])
     """
-    own = output_size, 1.0, sampling_ratio, aligned, interpolation, pad_ratio, reduction, box_grad
+    own = (
+        _untraced("output_size", output_size),
+        1.0,
+        sampling_ratio,
+        aligned,
+        interpolation,
+        pad_ratio,
+        reduction,
+        box_grad,
+    )
     options = _pooling("box", own, (scales, canonical_scale, canonical_level), _is_channels_last(memory_format))
     return roi_spec.pool(XP, roi_spec.map_list(features), boxes, levels, options)
 
@@ -567,7 +599,7 @@ def roi_align_rotated(
         >>> tc.roi_align_rotated(ramp, half_turn, (1, 2))
         tensor([[[[3.5000, 1.5000]]]])
     """
-    own = output_size, spatial_scale, sampling_ratio, aligned, clockwise
+    own = _untraced("output_size", output_size), spatial_scale, sampling_ratio, aligned, clockwise
     return roi_spec.pool(XP, [input], boxes, None, _pooling("rotated", own, (), _is_channels_last(memory_format)))
 
 
@@ -618,7 +650,7 @@ def multiscale_roi_align_rotated(
         >>> tc.multiscale_roi_align_rotated(features, boxes, 1, scales=[1 / 8, 1 / 16]).round().flatten()
         tensor([ 8., 16.])
     """
-    own = output_size, 1.0, sampling_ratio, aligned, clockwise
+    own = _untraced("output_size", output_size), 1.0, sampling_ratio, aligned, clockwise
     options = _pooling("rotated", own, (scales, canonical_scale, canonical_level), _is_channels_last(memory_format))
     return roi_spec.pool(XP, roi_spec.map_list(features), boxes, levels, options)
 
@@ -666,24 +698,29 @@ def roi_align_3d(
         >>> tc.roi_align_3d(ramp, torch.tensor([[0.0, 0, 0, 1, 4, 4, 5]]), (2, 1, 1)).flatten()
         tensor([2., 4.])
     """
-    options = _volume_pooling((output_size, spatial_scale, sampling_ratio, aligned), is_channels_last_3d(memory_format))
+    options = _volume_pooling(
+        (_untraced("output_size", output_size), spatial_scale, sampling_ratio, aligned),
+        is_channels_last_3d(memory_format),
+    )
     return volume_spec.pool(XP, input, boxes, options)
 
 
-def paste_masks(masks: Tensor, boxes: Tensor, image_size: Sequence[int], *, threshold: float | None = None) -> Tensor:
+def paste_masks(
+    masks: Tensor, boxes: Tensor, image_size: Sequence[int] | Tensor, *, threshold: float | None = None
+) -> Tensor:
     """Stretch each mask over its box, on an image of its own. This is RoIAlign's way back.
 
     Column `j` reads its mask at `(j + 0.5 − x1) · w / (x2 − x1) − 0.5`, and rows alike. The interpolation is bilinear,
     with zeros beyond the mask, as in `grid_sample`. An empty or inverted box pastes nothing. There is no gradient.
 
     Args:
-        masks: Floats of shape `[K, h, w]`.
+        masks: Floats of shape `[K, h, w]` or `[K, 1, h, w]`.
         boxes: Of shape `[K, 4]`: x1, y1, x2 and y2, in the image's pixels.
-        image_size: `(H, W)`.
-        threshold: If given, the result is `value >= threshold`, and no float image is made.
+        image_size: `(H, W)`. A tensor is read on the host.
+        threshold: If given, the result is `value >= threshold`, and no float image is made. It must be above 0.
 
     Returns:
-        The images, of shape `[K, H, W]`. They have the masks' type, or are bool with a `threshold`.
+        The images, `[K, H, W]` or `[K, 1, H, W]`. They have the masks' type, or are bool with a `threshold`.
 
     Raises:
         TypeError: If an argument has the wrong type.
@@ -694,4 +731,30 @@ def paste_masks(masks: Tensor, boxes: Tensor, image_size: Sequence[int], *, thre
         >>> tc.paste_masks(torch.ones(1, 2, 2), torch.tensor([[1, 0, 3, 1]]), (1, 4), threshold=0.5)
         tensor([[[False,  True,  True, False]]])
     """
-    return paste_spec.paste(XP, masks, boxes, image_size, threshold)
+    return paste_spec.paste(XP, masks, boxes, _untraced("image_size", image_size), threshold)
+
+
+def locate_keypoints(heatmaps: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Find the peak that each heatmap would have if it were resized to its box, without storing it so.
+
+    A box's side is `s = max(x2 − x1, 1)`, and has `n = ⌈s⌉` pixels, of which pixel `j` is at `x1 + (j + 0.5) · s / n`.
+    The resize is that of `F.interpolate(mode="bicubic")`. The first in row order wins a tie. There is no gradient.
+
+    Args:
+        heatmaps: Floats of shape `[K, P, h, w]`. One that is not finite gives NaN.
+        boxes: Of shape `[K, 4]`: x1, y1, x2 and y2, in the image's pixels.
+
+    Returns:
+        The points as (x, y), of shape `[K, P, 2]`, and their values, of shape `[K, P]`. Both are float32, or float64
+        for float64 heatmaps.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If a shape or device is wrong. With value checks on, also if a box is not finite or has a side over
+            16,384; without them, its results are NaN.
+
+    Examples:
+        >>> tc.locate_keypoints(torch.tensor([[[[0.0, 0, 1]]]]), torch.tensor([[10, 20, 13, 21]]))
+        (tensor([[[12.5000, 20.5000]]]), tensor([[1.]]))
+    """
+    return keypoints_spec.locate(XP, heatmaps, boxes)

@@ -37,6 +37,8 @@ def refuse_op(name: str) -> None:
 def run(primitive: Primitive, inputs: Inputs, options: AnyOptions) -> Sequence[Tensor]:
     if primitive.name == "margin_cross_entropy":  # the exporters lack logaddexp, or write it in a form that overflows
         raise ValueError("margin_cross_entropy has no ONNX form; export the embeddings, or a loss module's logits")
+    if primitive.name == "locate_keypoints":
+        raise ValueError("locate_keypoints has no ONNX form, since its loops depend on the boxes; export the heatmaps")
     xp = Traced(differentiated=False)
     if _is_roi_align(options):
         return [_roi_align(xp, options, *inputs)]

@@ -1,7 +1,8 @@
 """Options, checks and output shapes."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -17,15 +18,29 @@ class Options(NamedTuple):
     threshold: float
 
 
-def paste(xp: Framework, masks: Tensor, boxes: Tensor, image_size: Sequence[int], threshold: float | None) -> Tensor:
+def _sides(xp: Framework, image_size: Any) -> Any:
+    """An array is read on the host."""
+    if isinstance(image_size, (np.ndarray, *xp.array_types)):
+        with contextlib.suppress(TypeError):  # JAX is tracing it
+            return cast(Any, image_size).tolist()
+    return image_size
+
+
+def paste(xp: Framework, masks: Tensor, boxes: Tensor, image_size: Any, threshold: float | None) -> Tensor:
     masks, boxes = checks.array(xp, "masks", masks), checks.array(xp, "boxes", boxes)
-    sides = image_size.tolist() if isinstance(image_size, np.ndarray) else image_size
-    if not isinstance(sides, (tuple, list)) or len(sides) != 2:
-        raise TypeError(f"image_size must be (height, width), as a tuple or a list, got {image_size!r}")
+    if not isinstance(sides := _sides(xp, image_size), (tuple, list)) or len(sides) != 2:
+        raise TypeError(f"image_size must be (height, width), as a tuple, a list or a known array, got {image_size!r}")
     height, width = (checks.size("image_size", side) for side in sides)
     least = 0.0 if threshold is None else checks.real("threshold", threshold)
     options = Options(height, width, threshold is not None, least)
-    return xp.call("paste_masks", (xp.stopped(masks), xp.stopped(boxes)), options)[0]
+    if options.binary and least < 1e-30 and rounded_threshold(options, xp.dtype(masks)) <= 0:
+        raise ValueError(
+            f"threshold must be above 0 in the masks' precision, got {threshold}: the background is 0, and would all "
+            "be true. For logits, paste their sigmoid with threshold=0.5"
+        )
+    has_channel = masks.ndim == 4 and masks.shape[1] == 1
+    (out,) = xp.call("paste_masks", (xp.stopped(masks[:, 0] if has_channel else masks), xp.stopped(boxes)), options)
+    return out[:, None] if has_channel else out
 
 
 def rounded_threshold(options: Options, dtype: str) -> float:

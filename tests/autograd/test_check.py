@@ -15,6 +15,7 @@ from tricaffe.__main__ import main
 from tricaffe._check import in_torch
 from tricaffe._check.cases import CASES
 from tricaffe.ops import host
+from tricaffe.ops.host import LOOPS
 from tricaffe.ops.launch import Machine
 from tricaffe.ops.launcher import Launcher
 from tricaffe.ops.portable import SWITCH
@@ -48,7 +49,7 @@ def test_it_passes_and_names_each_path(framework, cases, monkeypatch, capsys):
     """JAX is slow to compile, and test_package.py runs all of its cases."""
     monkeypatch.setattr(_check, "CASES", cases)
     assert main([*ON_CPU, "--framework", framework]) == 0
-    wanted = [(case.op, "CPU loops" if re.search("roi|paste", case.op) else "formula", "ok") for case in cases]
+    wanted = [(case.op, "CPU loops" if case.primitive in LOOPS else "formula", "ok") for case in cases]
     assert rows(capsys) == wanted
 
 

@@ -332,7 +332,7 @@ def test_the_overhead_table_covers_every_op(monkeypatch):
     assert {row["Triton's launch"] for row in rows} == {"left out"}
     assert [row["op"] for row in rows[1:]] == [case.op for case in cases.suite("quick")]
     untimed = [(row["op"], name) for row in rows for name in overhead.COLUMNS if not row[name]]
-    assert untimed == [("paste_masks", "with backward"), ("cosine_top_k", "with backward")]
+    assert untimed == [(name, "with backward") for name in ("paste_masks", "locate_keypoints", "cosine_top_k")]
 
 
 def test_rows_are_saved_as_they_come_and_never_mixed_across_environments(tmp_path):

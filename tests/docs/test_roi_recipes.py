@@ -32,6 +32,37 @@ def test_segments(recipes, scale):
     torch.testing.assert_close(pooled, functional.avg_pool1d(x[1:, :, 2:14], 3))
 
 
+def test_whole_number_segments(recipes):
+    x = torch.randn(2, 3, 16)
+    pooled = recipes["pool_segments"](x, torch.tensor([[1, 2, 14]]), 4)
+    torch.testing.assert_close(pooled, functional.avg_pool1d(x[1:, :, 2:14], 3))
+
+
+def test_position_sensitive_pooling_with_16_bit_boxes(recipes):
+    x, boxes = torch.randn(8, 49, 12, 12), torch.tensor([[7, 1, 2, 10, 11]])
+    torch.testing.assert_close(
+        recipes["position_sensitive"](x, boxes.bfloat16(), 7), torchvision.ops.ps_roi_align(x, boxes.float(), 7)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "boxes"),
+    [
+        ("crop_with_air", (1, 4, 4, 4), lambda n: torch.tensor([[n - 1.0, -5, 0, 0, 3, 4, 4]]).repeat(n, 1)),
+        ("position_sensitive", (8, 4, 4), lambda n: torch.tensor([[n - 1.0, 0, 1, 3, 4]]).repeat(n, 1)),
+        ("pool_tubes", (1, 2, 4, 4), lambda n: boxes_within(4, n, 3, 2).float()),
+    ],
+)
+def test_export_with_a_dynamic_batch(recipes, name, shape, boxes):
+    class Recipe(torch.nn.Module):
+        def forward(self, x, boxes):
+            return recipes[name](x, boxes, 2)
+
+    example, other = ((torch.randn(n, *shape), boxes(n)) for n in (3, 5))
+    program = torch.export.export(Recipe(), example, dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}] * 2)
+    torch.testing.assert_close(program.module()(*other), Recipe()(*other))
+
+
 def test_tubes(recipes):
     clip, tubes = torch.randn(2, 3, 4, 8, 9).double(), boxes_within(16, 2, 5, 4)
     pooled = recipes["pool_tubes"](clip, tubes, 2, 0.5)

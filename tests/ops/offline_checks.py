@@ -15,7 +15,7 @@ import tricaffe.torch as tc
 from bench import assembly, report
 from bench import cases as bench_cases
 from tests.support import switches
-from tests.support.cases import BY_NAME, CASES
+from tests.support.cases import BY_NAME, CASES, OTHER_CASES
 from tests.support.frontends import NchwJax, differentiate
 from tricaffe._tune.calls import planned
 from tricaffe._tune.workloads import STEP
@@ -121,6 +121,8 @@ def every_kernel(arch):
     )
     launches += [x for x in rare if _name(x) in ("label_cosine", "loss_prepare", "loss_boost")]
     others = [x for name in BY_NAME for x in _small(name, torch.float32, Machine(arch))]
+    for case in (x for x in OTHER_CASES if not x.leaves):
+        others += planned(functools.partial(case.call, tc, *case.inputs(torch.float32, "meta")), Machine(arch))
     with switches.roi_forward("ordered"), tuning.overridden({"roi3d_rows": {"enabled": 1}}):
         others += _real("roi_align FPN 1024x7x7 NCHW float32|roi_align_3d", arch)
     last = {_name(x): x for x in others + launches}
@@ -206,6 +208,20 @@ def pasting(arch):
             tc.paste_masks(masks, boxes.long() if dtype == torch.float16 else boxes, size, threshold=threshold)
 
     assert len(_fitting(planned(paste, Machine(arch)), arch)) == 4
+
+
+def keypoints(arch):
+    """Every type fits, and new sizes compile nothing."""
+
+    def locate(dtype, box_type, *shape):
+        heatmaps, boxes = torch.ones(shape, dtype=dtype, device="meta"), torch.ones(shape[0], 4, device="meta")
+        return planned(lambda: tc.locate_keypoints(heatmaps, boxes.to(box_type)), Machine(arch))
+
+    launches = locate(torch.float16, torch.int64, 3, 17, 56, 56) + locate(torch.float64, torch.float32, 3, 17, 56, 56)
+    launches += locate(torch.bfloat16, torch.float64, 2**16, 17, 56, 56)
+    for shape in ((100, 17, 56, 56), (1, 1, 1, 1), (16, 16, 64, 48)):
+        launches += locate(torch.float32, torch.float32, *shape)
+    assert len(_fitting(launches, arch)) == 4
 
 
 def steps(arch):

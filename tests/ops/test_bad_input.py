@@ -66,6 +66,18 @@ WRONG = [
     ("paste_masks(x[None], rois[:, 1:], numpy.array(3))", TypeError, r"image_size must be \(height, width\), as"),
     ("paste_masks(x[None], rois[:, 1:], (3, 2.0))", TypeError, "image_size must be an integer, got float"),
     ("paste_masks(x[None], rois[:, 1:], (0, 3))", ValueError, "image_size must be from 1 to 4194304, got 0"),
+    *(
+        (f"paste_masks(x[None], rois[:, 1:], (3, 3), threshold={x})", ValueError, "must be above 0.*sigmoid")
+        for x in (0, -0.25, 1e-60)
+    ),
+    ("locate_keypoints(x, rois[:, 1:])", ValueError, r"heatmaps must have shape \[K, P, h, w\], got \[2, 3\]"),
+    (
+        "locate_keypoints(whole[None, None], rois[:, 1:])",
+        TypeError,
+        "heatmaps must have one of the types .*, got int32",
+    ),
+    ("locate_keypoints(x[None, None, :0], rois[:, 1:])", ValueError, "the height of heatmaps must be from 1 to 16384"),
+    ("locate_keypoints(x[None, None], rois)", ValueError, r"boxes must have shape \[1, 4\], got \[1, 5\]"),
     ("paste_masks(x[None], rois[:, 1:], (3, 3), threshold=True)", TypeError, "threshold must be a real number"),
     ("cosine_top_k(x, x.T)", ValueError, "embeddings must have as many columns as weight"),
     ("caffe_roi_align(maps, x, 2)", ValueError, r"rois must have shape \[K, 5\], got \[2, 3\]"),
@@ -112,6 +124,10 @@ BAD_VALUES = [
     ("angular_margin(x, labels + 3)", "labels must be whole and below 3, got 3 in row 0"),
     ("margin_cross_entropy(x, x, labels + 2)", "labels must be whole and below 2, got 2 in row 0"),
     ("cosine_top_k(x, x, exclude=labels + 2)[0]", "exclude must be whole and below 2, got 2 in row 0"),
+    (
+        "locate_keypoints(x[None, None], rois[:, 1:] * 1e5)",
+        "boxes must be finite, with sides of at most 16384, got .* row 0",
+    ),
     ("paste_masks(x[None], rois[:, 1:] / 0, (3, 3))", r"boxes must be finite, got \[nan, .*\] in row 0"),
     ("roi_align(maps, rois + 2, 2)", r"batch index in \[0, 2\), got \[2.0, .*\] in row 0"),
     ("roi_align_3d(volume, cuboids + 2, 2)", r"batch index in \[0, 2\), got \[2.0, .*\] in row 0"),

@@ -70,8 +70,9 @@ def test_reports_read_amd_code(check, arch):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "gfx942", "gfx1100"])
 @pytest.mark.where("oldest", arch=["sm_90"])
-def test_pasting_fits(check, arch):
+def test_pasting_and_keypoints_fit(check, arch):
     check("pasting", arch)
+    check("keypoints", arch)
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "gfx942", "gfx1100"])

@@ -40,7 +40,7 @@ def test_empty_inverted_bad_and_enormous_boxes(front, unchecked):
     boxes += [[nan, 0, 3, 3], [0, 0, 3, inf], [-3e38, -3e38, 3e38, 3e38]]
     values = torch.tensor([*[0.0] * 6, nan, nan, 1])[:, None, None].expand(9, 3, 3)
     assert_close(pasted(front, torch.ones(9, 2, 2), boxes, (3, 3)), values)
-    for threshold in (0.5, 0.0):
+    for threshold in (0.5, 1e-30):
         assert torch.equal(pasted(front, torch.ones(9, 2, 2), boxes, (3, 3), threshold), values >= threshold)
 
 
@@ -139,3 +139,13 @@ def test_an_exported_graph_takes_any_sizes_and_has_no_gradient(portable):
 def test_a_float64_threshold_beyond_float32(front, threshold):
     masks = torch.tensor([[[threshold, math.nextafter(threshold, 0)]]], dtype=torch.float64)
     assert pasted(front, masks, [[0.0, 0, 2, 1]], (1, 3), threshold).tolist() == [[[True, False, False]]]
+
+
+def test_masks_with_a_channel_keep_it(front):
+    masks, boxes = uniform(5, 1, 3, 4).float(), BOXES[:, 1:].float()
+    assert_close(pasted(front, masks, boxes, (9, 8)), reference.paste_masks(masks[:, 0], boxes, (9, 8))[:, None])
+
+
+def test_a_tensor_as_image_size():
+    given = uniform(5, 3, 4), BOXES[:, 1:]
+    assert_close(tc.paste_masks(*given, torch.tensor([9, 8])), reference.paste_masks(*given, (9, 8)))

@@ -8,7 +8,7 @@ from torch.nn import functional
 import tricaffe.torch as tc
 from bench.runner import deterministic
 from tests.support import switches
-from tests.support.cases import BOXES, BY_NAME, CASES, ROTATED, _pooling, uniform
+from tests.support.cases import BOXES, BY_NAME, CASES, Case, uniform
 from tests.support.frontends import (
     Jax,
     Torch,
@@ -320,8 +320,10 @@ def test_caffe_takes_its_rois_as_a_blob(front):
 def test_the_formula_in_chunks_of_boxes_and_samples(name, small_blocks, monkeypatch):
     monkeypatch.setattr(host, "LOOPS", {})
     adaptive = {
-        "adaptive maximum": _pooling(name, "roi_align", reduction="max"),
-        "adaptive rotated": _pooling(name, "roi_align_rotated", ROTATED),
+        "adaptive maximum": Case(
+            name, BY_NAME["roi_align"].make, lambda api, *x: api.roi_align(*x, (3, 2), 0.5, reduction="max")
+        ),
+        "adaptive rotated": Case(name, BY_NAME["rotated"].make, lambda api, *x: api.roi_align_rotated(*x, (3, 2), 0.5)),
     }
     case = (BY_NAME | adaptive)[name]
     for front in (Torch("cpu"), Jax("cpu")):

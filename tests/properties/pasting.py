@@ -1,4 +1,4 @@
-"""Calls of `paste_masks`."""
+"""Calls of `paste_masks` and `locate_keypoints`."""
 
 import torch
 from hypothesis import strategies as st
@@ -20,8 +20,19 @@ def paste_masks(draw, dtype):
     boxes = draw(each(st.tuples(*corner, *sides), count, torch.float64)).view(-1, 4)
     boxes = torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1).to(wide(dtype))
     masks = draw(tensors((count, *shape), dtype, among(0.0, 1.0, 0.5), 1 / 4 if exact else 0.001))
-    threshold = draw(among(None, 0.5, 0.25, 0.0, -0.25)) if exact and most <= 12 else None
+    threshold = draw(among(None, 0.5, 0.25)) if exact and most <= 12 else None
     return Call("paste_masks", exact, masks=masks, boxes=boxes, image_size=(height, width), threshold=threshold)
+
+
+@st.composite
+def locate_keypoints(draw, dtype):
+    """The heatmaps are noise, since drawn values would tie in ways that rounding decides."""
+    count, points, shape = draw(among(0, 1, 2, 3, 5)), draw(among(1, 2)), draw(sizes(33, 65))
+    noise = torch.randn(count, points, *shape, generator=torch.Generator().manual_seed(draw(st.integers(0, 99))))
+    corner, side = multiples(1 / 4, -20, 50), multiples(1 / 4, -2, 40)
+    boxes = draw(each(st.tuples(corner, corner, side, side), count, torch.float64)).view(-1, 4)
+    boxes = torch.cat([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1).to(wide(dtype))
+    return Call("locate_keypoints", True, heatmaps=noise.to(dtype), boxes=boxes)
 
 
 def in_floats(call):

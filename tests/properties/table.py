@@ -93,6 +93,7 @@ OPS = [
     ),
     Op(margins.cosine_top_k, ("embeddings", "exclude"), differentiable=False),
     Op(pasting.paste_masks, ("masks", "boxes"), pasting.in_floats, pasting.faults, differentiable=False),
+    Op(pasting.locate_keypoints, ("heatmaps", "boxes"), faults=pasting.faults, differentiable=False),
     _pooling(pooling.caffe_roi_align, "input"),
     _pooling(pooling.roi_align, "input"),
     _pooling(pooling.multiscale_roi_align, "features"),

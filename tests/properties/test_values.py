@@ -6,6 +6,7 @@ from hypothesis import assume
 
 import tricaffe.torch as tc
 from tests.support.frontends import differentiate
+from tricaffe.ops.host import LOOPS
 
 from .judge import NOISE, assert_close, assert_same, expected, is_telling
 from .paths import on_a_gpu_or, paths
@@ -24,7 +25,7 @@ EFFORT = {
     "jax-formula": 0.05,
     "jax-portable": 0.05,
 }
-HAVE_LOOPS = [name for name in BY_NAME if "roi_align" in name or name == "paste_masks"]
+HAVE_LOOPS = [name for name in BY_NAME if "roi_align" in name or name in LOOPS]
 
 
 def test_every_function_has_a_row():
@@ -35,7 +36,7 @@ def matches_the_reference(call, path):
     wanted = expected(call)
     assume(is_telling(call, wanted))
     results = path.run(call)
-    dtype = wide(call.dtype) if "weight" in call.tensors else call.dtype
+    dtype = wide(call.dtype) if call.tensors.keys() & {"weight", "heatmaps"} else call.dtype
     assert results["out"].dtype == (dtype if call.arguments.get("threshold") is None else torch.bool)
     assert [results[name].dtype for name in call.leaves] == [x.dtype for x in call.leaves.values()]
     assert_same(call, results, wanted)

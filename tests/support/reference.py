@@ -367,3 +367,17 @@ def paste_masks(masks, boxes, image_size, threshold=None):
     grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), 3).nan_to_num(9).clamp(-9, 9)
     out = functional.grid_sample(masks[:, None].detach().double(), grid, align_corners=False)[:, 0]
     return out if threshold is None else out >= threshold
+
+
+def locate_keypoints(heatmaps, boxes):
+    """Values within float64's rounding of the peak count as tied."""
+    points, peaks = torch.zeros(*heatmaps.shape[:2], 2).double(), torch.zeros(heatmaps.shape[:2]).double()
+    for k, (maps, box) in enumerate(zip(heatmaps.detach().double(), boxes.detach().double(), strict=True)):
+        sides = (box[2:] - box[:2]).clamp(min=1)
+        width, height = sides.ceil().long().tolist()
+        resized = functional.interpolate(maps[:, None], (height, width), mode="bicubic").flatten(1)
+        peaks[k] = resized.amax(1)
+        place = (resized >= (peaks[k] - 1e-13 * resized.abs().amax(1))[:, None]).byte().argmax(1)
+        points[k] = box[:2] + (torch.stack([place % width, place // width], 1).double() + 0.5) * sides / sides.ceil()
+    good = heatmaps.isfinite().flatten(2).all(2)
+    return points.where(good[..., None], math.nan), peaks.where(good, math.nan)

@@ -35,6 +35,7 @@ def small_blocks():
     entries |= dict.fromkeys(("loss_statistics", "loss_logits", "loss_centres", "loss_embeddings", "top_k"), products)
     entries["roi_gather"] = entries["roi_scatter"] = entries["roi3d_gather"] = {"bins": 4, "channels": 4, "warps": 1}
     entries["paste"] = {"rows": 2, "steps": 2, "columns": 8, "warps": 1}
+    entries["keypoints"] = {"cell_rows": 4, "cell_columns": 4, "rows": 4, "columns": 8, "warps": 1}
     entries["loss"] = {"granule": 16, "most_classes": 48}
     entries["roi_rows"] = {"rows": 2, "channels": 4, "step": 2, "warps": 1}
     entries["roi_boxes"] = {"taps": 8, "channels": 2, "warps": 1}

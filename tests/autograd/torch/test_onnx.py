@@ -427,3 +427,25 @@ def test_swapped_detector(kind):
         (expected,) = original([image])
     assert len(expected["boxes"]) == 8
     torch.testing.assert_close(dict(zip(expected, exported([image]), strict=True)), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_keypoints_are_refused(dynamo):
+    model = Calls(lambda api, *x: {"points": api.locate_keypoints(*x)[0]})
+    with pytest.raises(Exception, match="locate_keypoints has no ONNX form"):
+        Exported(model, [torch.rand(3, 2, 4, 4), torch.rand(3, 4)], [(0,), (0,)], dynamo)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda api, x: api.paste_masks(x[0], x[0, :, 0], x.shape[2:]),
+        lambda api, x: api.roi_align(x, [x[0, :, 0]], x.shape[2:]),
+        lambda api, x: api.roi_align_3d(x[None], x.new_ones(1, 7), x.shape[2], 1.0, 1),
+        lambda api, x: api.tile(x, x.shape[2]),
+        lambda api, x: api.bucket_one_hot(x, x.shape[2]),
+    ],
+)
+def test_tracing_refuses_a_size_that_it_would_fix(call):
+    with pytest.raises(TypeError, match="a trace cannot follow"):
+        Exported(Calls(lambda api, x: {"out": call(api, x)}), [torch.rand(1, 2, 3, 4)], [(2,)], False)

@@ -37,7 +37,7 @@ def _warn(message: str) -> None:
 class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
     """Pools boxes from a feature pyramid. It is a drop-in for `torchvision.ops.MultiScaleRoIAlign`.
 
-    Without `scales`, it reads them from the sizes of the maps and images, and warns once if that reading is doubtful or
+    Without `scales`, it reads them from the sizes of the maps and images, and warns if that reading is doubtful or
     changes. It derives from torchvision's class only to pass the type check in that library's model constructors.
 
     The function [`multiscale_roi_align`][tricaffe.torch.multiscale_roi_align] describes the options in full.
@@ -219,7 +219,7 @@ class MultiScaleRoIAlign(Pooler, TorchvisionMultiScale):
         return reading.scales(self._readings) if self.keep_scales else {}
 
     def _remember(self, readings: dict[str, tuple[int, bool]], warning: str) -> None:
-        if warning != "" and not self._warned:
+        if warning != "" and (self.keep_scales or not self._warned):  # without kept scales, nothing is revised
             self._warned = True
             _warn(warning)
         self._readings.update(readings)

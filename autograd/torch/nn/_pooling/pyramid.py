@@ -54,8 +54,20 @@ def revised(
     readings = reading.read(sides, image, last if keep else {})
     before = list(reading.scales({name: last.get(name, now) for name, now in readings.items()}).values())
     scales, first, doubt = list(reading.scales(readings).values()), next(iter(readings)), ""
+    if keep and scales[0] < before[0] and reading.read(sides, image[::-1], last)[first][0] == last[first][0]:
+        raise ValueError(
+            f"image_shapes must hold (height, width), got sizes up to {image}, which fit the kept scales {before} only "
+            "as (width, height). If they are right, pass scales, or assign scales = None to forget the kept ones"
+        )
+    turned = not (keep and first in last and last[first][1]) and reading.fits_turned(
+        image, sides[first], readings[first][0]
+    )
+    if turned:  # padding could explain that too, so the reading counts, but yields to the next
+        readings[first] = readings[first][0], False
     if scales != before:
         doubt = f"pooled at scales {before}, but this call's sizes give {scales}"
+    elif first not in last and turned:
+        doubt = f"takes the scales for {scales}, but image_shapes fit its maps better as (width, height)"
     elif first not in last and (stride := reading.odd_stride(image, list(sides.values()))):
         doubt = f"takes the scales for {scales}, but a map's stride seems to be {stride}, which is no power of two"
     elif first not in last and reading.is_doubtful(image, sides[first], readings[first][0]):

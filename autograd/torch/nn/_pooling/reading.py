@@ -36,6 +36,14 @@ def is_doubtful(image: Sides, sides: Sides, level: int) -> bool:
     return any(100 * a > 115 * b for a, b in pairs) or all(100 * a < 80 * b for a, b in pairs)
 
 
+def fits_turned(image: Sides, sides: Sides, level: int) -> bool:
+    """Whether the image, with its sides exchanged, fits the map at a finer level and lies the way that it does."""
+    if min(sides) < LONG or (image[0] > image[1]) == (sides[0] > sides[1]):
+        return False
+    finer = _settled(image[::-1], sides, None)[0]
+    return finer < level and not is_doubtful(image[::-1], sides, finer)
+
+
 def odd_stride(image: Sides, maps: Sequence[Sides]) -> int:
     """A whole stride that both sides of some map give, and that is no power of two; or 0.
 

@@ -1,6 +1,7 @@
 """The calls that swap other libraries' functions, in the whole process."""
 
 from .handles import Handle
+from .keypoints import LOCATING
 from .masks import CROPPING, INDEXING
 from .operator import ROI_ALIGN
 from .pasting import PASTING
@@ -9,12 +10,13 @@ from .pasting import PASTING
 def replace_functions() -> Handle:
     """Make torchvision, detectron2 and mmdetection pool, crop and paste with tricaffe, in this whole process.
 
-    It swaps every call of torchvision's `roi_align`, however that was imported; the cropping of mask targets; and the
-    pasting of predicted masks. Results are the library's, up to rounding. A call that tricaffe cannot serve, such as a
-    paste that needs a gradient, goes to the library. Only the libraries that are already imported are changed.
+    It swaps every call of torchvision's `roi_align`, however that was imported; the cropping of mask targets; the
+    pasting of predicted masks; and the locating of keypoints. Results are the library's, up to rounding. A call that
+    tricaffe cannot serve, such as a paste that needs a gradient, goes to the library. Only the libraries that are
+    already imported are changed. `mmcv.ops.roi_align` is not swapped.
 
     Returns:
-        A handle whose `remove()` undoes the change. It is also a context manager.
+        A handle whose `remove()` undoes the change, and whose `repr` lists it. It is also a context manager.
 
     Raises:
         ImportError: If none of the three libraries has been imported.
@@ -25,7 +27,7 @@ def replace_functions() -> Handle:
         ...     roi_align(torch.ones(1, 1, 8, 8), [torch.tensor([[1.0, 1, 5, 5]])], 1)
         tensor([[[[1.]]]])
     """
-    return Handle("replace_functions", (*ROI_ALIGN, *CROPPING, INDEXING, *PASTING))
+    return Handle("replace_functions", (*ROI_ALIGN, *CROPPING, INDEXING, *PASTING, *LOCATING))
 
 
 def replace_mask_targets() -> Handle:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tricaffe.ops.boxes.options import WHOLE_NUMBERS
+from tricaffe.ops.checks import number
 
 from ..._framework import XP
 from ..._functions import Size, roi_align
@@ -23,7 +24,7 @@ def _cropped(masks: Tensor, index: Tensor, boxes: Tensor, size: Size, aligned: b
     if XP.dtype(masks) not in WHOLE_NUMBERS or real == torch.float64:
         masks = masks.to(real)
     rois = torch.cat([index.to(masks.device, real)[:, None], boxes.to(masks.device, real)], 1)
-    return roi_align(masks[:, None], rois, size, aligned=aligned)[:, 0]
+    return roi_align(masks[:, None], rois, number(size), aligned=aligned)[:, 0]
 
 
 def _torchvision(gt_masks: Tensor, boxes: Tensor, matched_idxs: Tensor, M: int) -> Tensor:

@@ -59,21 +59,26 @@ def _backward(grad: Tensor, rois: Tensor, scale: float, height: int, width: int,
     return XP.call("roi_align_backward", (rois, None, None, grad), backward)[0]
 
 
-def _deterministic(x: Tensor, rois: Tensor, scale: float, height: int, width: int, *rest: Any) -> Tensor:
+def _deterministic(x: Tensor, rois: Tensor, scale: float, height: int, width: int, *rest: Any) -> Tensor | None:
     """On a GPU in deterministic mode, torchvision calls a formula of its own, and not its operator."""
-    return roi_align(x, rois, (height, width), scale, *rest)
-
-
-def _kernel(ours: Callable[..., Tensor | None], theirs: Any) -> Callable[..., Tensor]:
-    def kernel(keys: Any, *arguments: Any) -> Tensor:
-        result = ours(*arguments)
-        return theirs.call_boxed(keys, *arguments) if result is None else result
-
-    return kernel
+    served = _options(x.shape, x, rois, scale, height, width, *rest) is not None
+    return roi_align(x, rois, (height, width), scale, *rest) if served else None
 
 
 class _Kernels(Swap):
-    def apply(self, owner: Any) -> None:
+    """Ours are registered once, and then only switched: to take one out would free it under other threads' calls."""
+
+    registered: torch.library.Library | None = None
+    is_on = False
+
+    def _kernel(self, ours: Callable[..., Tensor | None], theirs: Any) -> Callable[..., Tensor]:
+        def kernel(keys: Any, *arguments: Any) -> Tensor:
+            result = ours(*arguments) if self.is_on else None
+            return theirs.call_boxed(keys, *arguments) if result is None else result
+
+        return kernel
+
+    def _register(self) -> torch.library.Library:
         library = torch.library.Library("torchvision", "IMPL")
         for (name, ours), key in itertools.product(
             (("roi_align", _forward), (TORCHVISION.backward, _backward)), _DEVICES
@@ -84,11 +89,17 @@ class _Kernels(Swap):
                 continue
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-                library.impl(name, _kernel(ours, theirs), key, with_keyset=True, allow_override=True)
-        self.registered: torch.library.Library | None = library
+                library.impl(name, self._kernel(ours, theirs), key, with_keyset=True, allow_override=True)
+        return library
+
+    def apply(self, owner: Any) -> None:
+        self.registered, self.is_on = self.registered or self._register(), True
 
     def undo(self, owner: Any) -> None:
-        self.registered = None  # a library takes its kernels with it
+        self.is_on = False
 
 
-ROI_ALIGN = _Kernels("torchvision.ops"), Attribute("torchvision.ops.roi_align:", TORCHVISION.formula, _deterministic)
+ROI_ALIGN = (
+    _Kernels("torchvision.ops", "roi_align"),
+    Attribute("torchvision.ops.roi_align:", TORCHVISION.formula, _deterministic, lazy=True),
+)

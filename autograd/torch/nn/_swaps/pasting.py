@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import interpolate, pad
+
+from tricaffe.ops.primitive import to_float32
 
 from ..._functions import paste_masks
 from .handles import Attribute
@@ -12,38 +14,44 @@ from .handles import Attribute
 ENDLESS = 2.0**60  # pixels: in a box of this half-width, every pixel reads the mask's centre
 
 
-def _serves(masks: Tensor, boxes: Tensor) -> bool:
-    """Ours has no gradient, and a trace would take the image's size for a constant."""
+def serves(masks: Tensor, boxes: Tensor) -> bool:
+    """Ours has no gradient, and a trace must follow the sizes."""
     needs_gradient = torch.is_grad_enabled() and (masks.requires_grad or boxes.requires_grad)
     return masks.is_floating_point() and masks.device == boxes.device and not (needs_gradient or torch.jit.is_tracing())
 
 
 def _takes(threshold: float, beside: Tensor) -> bool:
-    """A negative one asks for bytes. On a CPU, the libraries drop what lies beyond the box, which is below ½."""
-    return threshold >= (0.5 if beside.is_cpu else 0)
+    """One below 0 asks for bytes. On a CPU, the libraries drop what lies beyond the box, which is below ½."""
+    return threshold >= 0.5 if beside.is_cpu else to_float32(threshold) > 0
+
+
+def _sides(shape: Any) -> Any:
+    return [x.item() if isinstance(x, Tensor) else x for x in shape]
 
 
 def _torchvision(masks: Tensor, boxes: Tensor, img_shape: Any, padding: int = 1) -> Tensor | None:
     """Theirs puts zeros around a mask, and resizes it to a box of whole pixels that includes its last ones."""
-    if padding < 1 or not _serves(masks, boxes.detach()):
+    if padding < 1 or not serves(masks, boxes.detach()):
         return None
     from torchvision.models.detection.roi_heads import expand_boxes
 
     grown = expand_boxes(boxes.detach(), (masks.shape[-1] + 2 * padding) / masks.shape[-1]).long()
-    corners = torch.cat([grown[:, :2], grown[:, 2:] + 1], 1)
-    return paste_masks(pad(masks[:, 0], (padding,) * 4), corners, tuple(img_shape))[:, None]
+    corners = torch.cat([grown[:, :2], grown[:, 2:4] + 1], 1)
+    if len(masks) and masks.itemsize < 4:  # autocast may widen their resize
+        masks = masks.to(interpolate(masks[:0], 1, mode="bilinear").dtype)
+    return paste_masks(pad(masks[:, :1], (padding,) * 4), corners, _sides(img_shape))
 
 
 def _detectron2(masks: Tensor, boxes: Any, image_shape: Any, threshold: float = 0.5) -> Tensor | None:
     corners = boxes if isinstance(boxes, Tensor) else boxes.tensor
-    if not len(masks) or not _takes(threshold, masks) or not _serves(masks.detach(), corners.detach()):
+    if not len(masks) or not _takes(threshold, masks) or not serves(masks.detach(), corners.detach()):
         return None
-    return paste_masks(masks, corners, tuple(image_shape), threshold=threshold)
+    return paste_masks(masks, corners, _sides(image_shape), threshold=threshold)
 
 
 def _mmdet(masks: Tensor, boxes: Tensor, img_h: int, img_w: int, skip_empty: bool = True) -> tuple[Tensor, Any] | None:
     """With `skip_empty`, the result is only the region around the boxes, and comes with its slices."""
-    if not len(masks) or not _serves(masks, boxes):
+    if not len(masks) or not serves(masks, boxes):
         return None
     left, top, right, bottom = 0, 0, int(img_w), int(img_h)
     if skip_empty:
@@ -77,7 +85,7 @@ def _mmdet_head(
 ) -> Tensor | None:
     """The step around `_mmdet`, which would make float images and apply the threshold to those."""
     threshold, (height, width) = rcnn_test_cfg.mask_thr_binary, img_meta["ori_shape"][:2]
-    if activate_map or not _takes(threshold, bboxes) or not _serves(mask_preds.detach(), bboxes.detach()):
+    if activate_map or not _takes(threshold, bboxes) or not serves(mask_preds.detach(), bboxes.detach()):
         return None
     if bboxes.is_cpu and (bboxes[:, :2] == bboxes[:, 2:]).any():  # there, theirs spreads it over two pixels only
         return None

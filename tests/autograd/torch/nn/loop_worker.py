@@ -335,6 +335,7 @@ class LoopChecks(HeadChecks):
         # Earlier releases let each rank save its own file, whose momentum was a DTensor or else plain.
         momentum = moments["state"][2]["momentum_buffer"]
         weights["head.weight"].device_mesh.unsaved = momentum.device_mesh.unsaved = None
+        weights["head.weight"].__class__ = momentum.__class__ = torch.distributed.tensor.DTensor
         for saved in (momentum, momentum.to_local()):
             moments["state"][2]["momentum_buffer"], (_, later) = saved, self.runs(classes=6, seed=1)
             with pytest.raises(ValueError, match=r"must hold shard \d of \d, got shard 0.*full_state_dict=True"):

@@ -191,8 +191,8 @@ TRUTH, LABELS = torch.tensor([[10.0, 20, 60, 90], [5, 8, 180, 150]]), torch.tens
 MASKS = torch.arange(2 * 160 * 192).view(2, 160, 192) % 50 < 30
 
 
-def detectron2_model():
-    config = importorskip("detectron2.model_zoo").get_config("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml")
+def detectron2_model(name="COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml"):
+    config = importorskip("detectron2.model_zoo").get_config(name)
     model = config.MODEL
     model.DEVICE, model.PIXEL_STD, model.FPN.OUT_CHANNELS = "cpu", [60.0] * 3, 8
     model.RESNETS.DEPTH, model.RESNETS.RES2_OUT_CHANNELS, model.RESNETS.NORM = 18, 64, "GN"
@@ -290,3 +290,18 @@ def test_the_hook_takes_options_and_any_model_in_run_after_run(has_pooler):
         hook.after_run(runner)
     assert head.fcn_mask_head._do_paste_mask is theirs
     assert not has_pooler or model[0].roi_layers[0].interpolation == "bicubic"
+
+
+def test_the_manuals_way_to_serve_takes_the_hooks_options_from_a_dumped_config(tmp_path, request):
+    kind, entry = importorskip("mmengine").Config, {"type": "tricaffe.torch.mmdet.TricaffeHook"}
+    hooks = [{"type": "EmptyCacheHook"}, entry | {"interpolation": "bicubic", "memory_format": "channels_last"}]
+    kind({"custom_hooks": hooks}).dump(tmp_path / "config.py")
+    model = Sequential(extractor("SingleRoIExtractor"))
+    model.cfg = kind.fromfile(tmp_path / "config.py")
+    names = {"init_detector": lambda *_: model, "config": None, "checkpoint": None}
+    exec(re.search(r"```py\n(.*?init_detector.*?)```", (ROOT / "docs/detectors.md").read_text(), re.DOTALL)[1], names)
+    request.addfinalizer(lambda: names["hook"].after_run(None))
+    layer = model[0].roi_layers[0]
+    assert (layer.interpolation, layer.memory_format) == ("bicubic", torch.channels_last)
+    with pytest.raises(ValueError, match="memory_format must be one of"):
+        names["HOOKS"].build(entry | {"memory_format": "nhwc"})

@@ -4,14 +4,17 @@ import contextlib
 import copy
 import functools
 import importlib
+import inspect
 import pickle
+import subprocess
+import sys
 import types
 from collections import Counter
 
 import pytest
 import torch
 from pytest import importorskip
-from torchvision.models.detection import MaskRCNN, roi_heads, transform
+from torchvision.models.detection import KeypointRCNN, MaskRCNN, roi_heads, transform
 from torchvision.ops import roi_align
 
 import tricaffe
@@ -19,6 +22,8 @@ import tricaffe.torch as tc
 from tests.support.frontends import Largest
 from tests.support.switches import HAS_GPU
 from tricaffe.torch import _executor
+from tricaffe.torch.nn._swaps.handles import Handle
+from tricaffe.torch.nn._swaps.operator import ROI_ALIGN
 
 from .test_detectors import detectron2_model, mmdet_config, mmdet_sample
 from .test_masks import HEIGHT, WIDTH, scene
@@ -118,11 +123,81 @@ def test_deterministic_mode(ran, request, on_a_gpu):
 
 
 def test_a_torchvision_without_the_private_names_keeps_its_own(ran, monkeypatch):
+    tc.nn.replace_functions().remove()  # the process's own kernels are registered only once
     monkeypatch.delattr(importlib.import_module("torchvision.ops.roi_align"), "_roi_align")
     monkeypatch.setattr("tricaffe.torch.nn._swaps.operator.TORCHVISION", types.SimpleNamespace(backward="renamed"))
-    with tc.nn.replace_functions():
+    with Handle("a test", [type(ROI_ALIGN[0])("torchvision.ops", "roi_align"), ROI_ALIGN[1]]) as handle:
         step(pool, *inputs())
+        assert ran == {"roi_align": 1} and "_roi_align" not in repr(handle)
+
+
+def test_in_deterministic_mode_what_ours_cannot_serve_goes_to_torchvision(ran, monkeypatch):
+    module, (x, rois) = importlib.import_module("torchvision.ops.roi_align"), inputs()
+    theirs = roi_align(x, rois, 1, 1.0, 300)
+    monkeypatch.setattr(module, "_has_ops", lambda: False)
+    monkeypatch.setattr(module, "_roi_align", module._roi_align)  # its first call replaces it
+    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *x: function(*x))
+    with tc.nn.replace_functions():
+        torch.testing.assert_close(roi_align(x, rois, 1, 1.0, 300), theirs, rtol=1e-3, atol=1e-4)
+        assert not ran
+        pool(x, rois)
     assert ran == {"roi_align": 1}
+
+
+SWITCHING = """
+import threading, torch, torchvision, tricaffe.torch as tc
+torch.set_num_threads(1)
+x, rois = torch.randn(1, 8, 32, 32, requires_grad=True), torch.tensor([[0.0, 1, 2, 28, 29]]).repeat(40, 1)
+def step():
+    return torch.autograd.grad(torchvision.ops.roi_align(x, rois, 7).sum(), x)
+wanted, steps = step(), []
+with tc.nn.replace_functions():
+    step()
+def work():
+    for _ in range(300):
+        steps.append(torch.testing.assert_close(step(), wanted, rtol=1e-3, atol=1e-3))
+threads = [threading.Thread(target=work) for _ in range(3)]
+[x.start() for x in threads]
+while any(x.is_alive() for x in threads):
+    with tc.nn.replace_functions():
+        threads[0].join(1e-4)
+assert len(steps) == 900
+"""
+
+
+@pytest.mark.slow
+def test_swapping_while_other_threads_pool():
+    subprocess.run([sys.executable, "-c", SWITCHING], check=True)
+
+
+def test_a_handle_swaps_in_each_with_and_says_what(ran):
+    handle, (x, rois) = tc.nn.replace_functions(), inputs()
+    for _ in range(2):
+        with handle:
+            with handle:
+                assert "torchvision.ops.roi_align, " in repr(handle) and "roi_heads.heatmaps_to_keypoints" in repr(
+                    handle
+                )
+            pool(x, rois)
+        pool(x, rois)
+    assert ran == {"roi_align": 2} and repr(handle) == "<replace_functions handle: removed>"
+
+
+def test_swapped_functions_keep_their_names_and_can_be_pickled():
+    def functions():
+        return roi_heads.project_masks_on_boxes, roi_heads.heatmaps_to_keypoints, transform.paste_masks_in_image
+
+    theirs = functions()
+    with tc.nn.replace_functions():
+        for a, b in zip(functions(), theirs, strict=True):
+            assert a is not b and (a.__name__, a.__doc__, inspect.signature(a)) == (
+                b.__name__,
+                b.__doc__,
+                inspect.signature(b),
+            )
+        stored = pickle.dumps(functions())
+        assert pickle.loads(stored) == functions()
+    assert pickle.loads(stored) == theirs
 
 
 @pytest.mark.filterwarnings("ignore:.*quantize")
@@ -158,11 +233,11 @@ def predictions(count=40):
     return masks, boxes
 
 
-def before_and_after(ran, work, pastes=1):
+def before_and_after(ran, work, pastes=1, op="paste_masks"):
     theirs = work()
     with tc.nn.replace_functions():
         ours = work()
-    count = ran.pop("paste_masks", 0)
+    count = ran.pop(op, 0)
     assert count if pastes is None else count == pastes
     return ours, theirs
 
@@ -173,6 +248,72 @@ def before_and_after(ran, work, pastes=1):
 def test_torchvisions_pasting(ran, owner, padding, pastes, count):
     given = *(x.to(DEVICE) for x in predictions(count)), (HEIGHT, WIDTH), padding
     torch.testing.assert_close(*before_and_after(ran, lambda: owner.paste_masks_in_image(*given), pastes))
+
+
+def test_torchvisions_pasting_of_boxes_with_scores_on_a_tensor_of_sides(ran):
+    masks, boxes = predictions()
+    given = masks, torch.nn.functional.pad(boxes, (0, 1), value=0.9), torch.tensor([HEIGHT, WIDTH])
+    torch.testing.assert_close(*before_and_after(ran, lambda: transform.paste_masks_in_image(*given)))
+
+
+def test_a_paste_is_float32_where_autocast_widens_the_resize(ran, monkeypatch):
+    """CUDA's autocast does, and here a CPU is made to."""
+    if not HAS_GPU:
+        resize = torch._C._nn.upsample_bilinear2d
+        monkeypatch.setattr(torch._C._nn, "upsample_bilinear2d", lambda x, *rest: resize(x.float(), *rest))
+    masks, boxes = (x.to(DEVICE) for x in predictions())
+    with torch.autocast(DEVICE, torch.bfloat16):
+        both = before_and_after(ran, lambda: transform.paste_masks_in_image(masks.bfloat16(), boxes, (HEIGHT, WIDTH)))
+    torch.testing.assert_close(*both)
+    assert both[0].dtype == torch.float32
+
+
+def keypoints_before_and_after(ran, work, calls=1):
+    return before_and_after(ran, work, calls, "locate_keypoints")
+
+
+@pytest.mark.parametrize("count", [40, 0])
+@pytest.mark.parametrize("library", ["torchvision.models.detection.roi_heads", "detectron2.structures"])
+def test_keypoints(ran, library, count):
+    owner, given = importorskip(library), (torch.randn(count, 3, 14, 14).to(DEVICE), predictions(count)[1].to(DEVICE))
+    both = keypoints_before_and_after(ran, lambda: owner.heatmaps_to_keypoints(*given))
+    torch.testing.assert_close(*both, rtol=1e-5, atol=1e-4)
+
+
+def test_keypoints_that_need_a_gradient_are_traced_or_have_16_bit_boxes_are_torchvisions(ran):
+    maps, boxes = torch.randn(3, 2, 5, 5), predictions(3)[1]
+
+    def scores(maps, boxes):
+        return roi_heads.heatmaps_to_keypoints(maps, boxes)[1]
+
+    def work():
+        traced = torch.jit.trace(scores, (maps, boxes), check_trace=False)(maps, boxes)
+        with tricaffe.portable():
+            portable = scores(maps, boxes)
+        return traced, portable, step(scores, maps.clone().requires_grad_(), boxes), scores(maps, boxes.half())
+
+    torch.testing.assert_close(*keypoints_before_and_after(ran, work, 0))
+
+
+@pytest.mark.parametrize("scripted", [False, True])
+def test_a_torchvision_keypoint_rcnn_predicts_alike(ran, scripted):
+    model, images = detector(KeypointRCNN), [torch.rand(3, 90, 120).double()]
+    model.roi_heads.detections_per_img = 3
+    with torch.no_grad():
+        work = (lambda: torch.jit.script(model)(images)[1]) if scripted else lambda: model(images)
+        ours, theirs = keypoints_before_and_after(ran, work, 1 - scripted)
+    torch.testing.assert_close(ours, theirs)
+    assert theirs[0]["keypoints"].shape == (3, 17, 3)
+
+
+def test_a_detectron2_keypoint_rcnn_predicts_alike(ran):
+    model = detectron2_model("COCO-Keypoints/keypoint_rcnn_R_50_FPN_1x.yaml").eval()
+    model.roi_heads.box_predictor.test_score_thresh, model.roi_heads.box_predictor.test_topk_per_image = 0, 5
+    batch = [{"image": 255 * torch.rand(3, 160, 192), "height": 200, "width": 240}]
+    with torch.no_grad():
+        ours, theirs = (x[0]["instances"].pred_keypoints for x in keypoints_before_and_after(ran, lambda: model(batch)))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    assert theirs.shape == (5, 17, 3)
 
 
 def test_a_paste_that_needs_a_gradient_is_traced_or_is_scripted_is_torchvisions(ran):
@@ -228,7 +369,7 @@ def assert_same_masks(ours, theirs, soft, threshold=0.5):
     assert theirs.any() and not ((ours != theirs) & (abs(soft - threshold) > 1e-5)).any()
 
 
-@pytest.mark.parametrize(("threshold", "pastes"), [(0.5, 1), (0.8, 1), (0.2, 0), (-1, 0)])
+@pytest.mark.parametrize(("threshold", "pastes"), [(0.5, 1), (0.8, 1), (0.2, 0), (0, 0), (-1, 0)])
 def test_detectron2s_pasting(ran, threshold, pastes):
     layers, structures = importorskip("detectron2.layers"), importorskip("detectron2.structures")
     masks, boxes = predictions()

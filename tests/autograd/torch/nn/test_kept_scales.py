@@ -56,14 +56,20 @@ STORIES = {  # each call's image, its maps' sides, the strides that it must use,
     "a padded canvas": [((900, 1024), [(64, 64)], [16], False), ((400, 600), [(64, 64)], [16], False)],
     "a padded image first": [
         ((400, 600), [(64, 64)], [8], True),
-        ((900, 1024), [(64, 64)], [16], False),
+        ((900, 1024), [(64, 64)], [16], True),
         ((400, 600), [(64, 64)], [16], False),
     ],
     "a revision": [
         ((512, 512), [(64, 64)], [8], False),
         ((1024, 512), [(64, 64)], [16], True),
         ((512, 512), [(64, 64)], [16], False),
-        ((2048, 512), [(64, 64)], [32], False),
+        ((2048, 512), [(64, 64)], [32], True),
+    ],
+    "(width, height) first": [
+        ((1333, 800), [(200, 336)], [8], True),
+        ((1333, 800), [(200, 336)], [8], False),
+        ((800, 1333), [(200, 336)], [4], True),
+        ((400, 600), [(200, 336)], [4], False),
     ],
     "unpadded convolutions": [
         ((640, 640), [(39, 39)], [16], False),
@@ -114,6 +120,16 @@ def test_a_call_that_raises_changes_no_scale(way):
     with pytest.raises((ValueError, RuntimeError)):
         module(pyramid([(128, 128)]), boxes * 3, [(1024, 1024)])
     check(module, 128)
+
+
+@pytest.mark.parametrize("way", ["eager", "scripted", "compiled"])
+def test_image_shapes_as_width_and_height_raise_and_change_nothing(way):
+    torch.compiler.reset()
+    module, x, boxes = WAYS[way](pooler()), pyramid([(96, 192)]), boxes_for([None])
+    wanted = module(x, boxes, [(96, 192)])
+    with pytest.raises((ValueError, RuntimeError), match=r"only as \(width, height\)"):
+        module(x, boxes, [(192, 96)])
+    assert torch.equal(module(x, boxes, [(96, 192)]), wanted)
 
 
 def test_kept_scales_are_shown_and_can_be_forgotten():

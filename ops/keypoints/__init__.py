@@ -1,0 +1,1 @@
+"""The peak of each heatmap, as if it had been resized to its box."""
