@@ -29,6 +29,8 @@ def _first_pixel(span: int, cells: int, pixels: int) -> int:
 @inlined
 def _blend(a: float, b: float, c: float, d: float, rest: int, pixels: int) -> float:
     """At `rest` / (2 · pixels) of the way from `b` to `c`."""
+    if rest == pixels:
+        return (b + c) * 0.5 + (0.09375 * (b - a) + 0.09375 * (c - d))
     if rest > pixels:
         a, b, c, d, rest = d, c, b, a, 2 * pixels - rest
     t = rest / (2 * pixels)

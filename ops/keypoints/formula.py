@@ -25,7 +25,9 @@ def _stretched(xp: Arrays, x: Tensor, pixel: Tensor, pixels: Tensor) -> Tensor:
         for step in (-1, 0, 1, 2)
     )
     lobes = -0.75 * t * (1 - t) * ((behind - near) * (1 - t) + (far - near) * t)
-    return (near + (lobes + (ahead - near) * (t * (0.75 + t * (1.5 - 1.25 * t))))).reshape((*pixel.shape, *others))
+    midway = (near + ahead) * 0.5 + (0.09375 * (near - behind) + 0.09375 * (ahead - far))
+    values = near + (lobes + (ahead - near) * (t * (0.75 + t * (1.5 - 1.25 * t))))
+    return np.where(t == 0.5, midway, values).reshape((*pixel.shape, *others))
 
 
 def _peaks(xp: Arrays, maps: Tensor, width: Tensor, height: Tensor, side: int) -> tuple[Tensor, Tensor]:

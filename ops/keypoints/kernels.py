@@ -44,7 +44,8 @@ def _taps(pixel: tl.tensor, axis: tl.tuple, REAL: tl.constexpr) -> tuple[tl.tens
 @triton.jit
 def _blend(behind: tl.tensor, near: tl.tensor, ahead: tl.tensor, far: tl.tensor, t: tl.tensor) -> tl.tensor:
     lobes = -0.75 * t * (1 - t) * ((behind - near) * (1 - t) + (far - near) * t)
-    return near + (lobes + (ahead - near) * (t * (0.75 + t * (1.5 - 1.25 * t))))
+    midway = (near + ahead) * 0.5 + (0.09375 * (near - behind) + 0.09375 * (ahead - far))
+    return tl.where(t == 0.5, midway, near + (lobes + (ahead - near) * (t * (0.75 + t * (1.5 - 1.25 * t)))))
 
 
 @triton.jit

@@ -31,4 +31,6 @@ def locate_keypoints(
         "WIDE": needs_wide_offsets((heatmaps,)),
     }
     programs = peaks.shape[0] * peaks.shape[1]
-    return Plan(outputs).add(Launch(keypoints_kernel, programs, arguments, outputs, tuned["warps"]))
+    return Plan(outputs).add(
+        Launch(keypoints_kernel, programs, arguments, outputs, tuned["warps"], fuse_multiply_add=False)
+    )

@@ -1,7 +1,8 @@
 """Checks and output shapes, and how every path interpolates.
 
 Along an axis, pixel j of n lies in *span* ((2j + 1) · cells + n) // 2n, between cells span − 1 and span. It starts from
-the nearer of the two, and adds weighted differences. So a flat or mirrored heatmap gives exact ties.
+the nearer of the two, and adds weighted differences. One midway treats both alike. So a flat or mirrored heatmap gives
+exact ties, as long as no multiply-add is fused.
 """
 
 from collections.abc import Sequence

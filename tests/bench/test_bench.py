@@ -435,6 +435,6 @@ def test_fine_tuning_moves_bfloat16_centres_only_with_our_optimiser():
 def test_serving_is_timed_before_and_after_the_swaps_if_it_is_right(monkeypatch):
     rows = list(serving.rows(serving.QUICK, "cpu"))
     assert [x["swaps"] for x in rows[:4]] == ["none", "poolers and functions", "none", "functions"]
-    monkeypatch.setattr("tricaffe.torch.nn._swaps.pasting.paste_masks", lambda *x: tc.paste_masks(*x).flip(1))
+    monkeypatch.setattr("tricaffe.torch.nn._swaps.pasting.paste_masks", lambda *x: tc.paste_masks(*x).flip(-2))
     with pytest.raises(RuntimeError, match="another result with our"):
         list(serving.rows(serving.QUICK, "cpu"))

@@ -125,7 +125,7 @@ BAD_VALUES = [
     ("margin_cross_entropy(x, x, labels + 2)", "labels must be whole and below 2, got 2 in row 0"),
     ("cosine_top_k(x, x, exclude=labels + 2)[0]", "exclude must be whole and below 2, got 2 in row 0"),
     (
-        "locate_keypoints(x[None, None], rois[:, 1:] * 1e5)",
+        "locate_keypoints(x[None, None], (rois[:, 1:] + 1).cumsum(1) * 1e5)[0]",
         "boxes must be finite, with sides of at most 16384, got .* row 0",
     ),
     ("paste_masks(x[None], rois[:, 1:] / 0, (3, 3))", r"boxes must be finite, got \[nan, .*\] in row 0"),

@@ -50,6 +50,14 @@ def test_the_first_pixel_in_row_order_wins_a_tie(front, small_blocks):
     assert (points[0] - 0.5).tolist() == [[0, 0], [21, 8], [0, 10], [25, 0], [29, 4]]
 
 
+@pytest.mark.gpu_check
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_mirrored_rows_tie_midway_between_cells_too(front, dtype):
+    half = torch.rand(1, 12, 1, 2, dtype=dtype)
+    points, _ = located(front, torch.cat([half, half.flip(3)], 3).expand(1, 12, 5, 4), [[0.0, 0, 2, 13]])
+    assert (points == 0.5).all()
+
+
 def test_small_inverted_and_whole_number_boxes(front):
     boxes = torch.tensor([[3, 4, 3, 4], [9, 9, 2, 30], [-5, -7, -2, -3], [0, 0, 1, 17]])
     for kind in (torch.int32, torch.float16):

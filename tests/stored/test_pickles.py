@@ -42,6 +42,8 @@ def test_each_module_has_todays_options_and_state(version):
     today = {name: module for name, module, _ in write.modules()}
     today["pyramid"].keep_scales = version != 2  # format 2 stored its default, which was False
     for name, (module, inputs, result) in stored(version).items():
+        if isinstance(module, tc.nn.ShardedArcFaceLoss):  # likewise
+            today[name].full_state_dict = False
         assert module._keywords() == today[name]._keywords()
         today[name].load_state_dict(module.state_dict())
         torch.testing.assert_close(today[name](*inputs), result)

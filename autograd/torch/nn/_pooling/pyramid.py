@@ -56,12 +56,11 @@ def revised(
     scales, first, doubt = list(reading.scales(readings).values()), next(iter(readings)), ""
     if keep and scales[0] < before[0] and reading.read(sides, image[::-1], last)[first][0] == last[first][0]:
         raise ValueError(
-            f"image_shapes must hold (height, width), got sizes up to {image}, which fit the kept scales {before} only "
+            f"image_shapes must hold (height, width), got sizes that fit the kept scales {before} only "
             "as (width, height). If they are right, pass scales, or assign scales = None to forget the kept ones"
         )
-    turned = not (keep and first in last and last[first][1]) and reading.fits_turned(
-        image, sides[first], readings[first][0]
-    )
+    is_open = first not in last or (keep and not last[first][1])
+    turned = is_open and reading.fits_turned(image, sides[first], readings[first][0])
     if turned:  # padding could explain that too, so the reading counts, but yields to the next
         readings[first] = readings[first][0], False
     if scales != before:

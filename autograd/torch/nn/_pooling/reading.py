@@ -37,8 +37,8 @@ def is_doubtful(image: Sides, sides: Sides, level: int) -> bool:
 
 
 def fits_turned(image: Sides, sides: Sides, level: int) -> bool:
-    """Whether the image, with its sides exchanged, fits the map at a finer level and lies the way that it does."""
-    if min(sides) < LONG or (image[0] > image[1]) == (sides[0] > sides[1]):
+    """Whether the image, with its sides exchanged, fits the map well at a finer level."""
+    if len(_long(image, sides)) < 2:
         return False
     finer = _settled(image[::-1], sides, None)[0]
     return finer < level and not is_doubtful(image[::-1], sides, finer)

@@ -133,12 +133,12 @@ def test_a_torchvision_without_the_private_names_keeps_its_own(ran, monkeypatch)
 
 def test_in_deterministic_mode_what_ours_cannot_serve_goes_to_torchvision(ran, monkeypatch):
     module, (x, rois) = importlib.import_module("torchvision.ops.roi_align"), inputs()
-    theirs = roi_align(x, rois, 1, 1.0, 300)
+    theirs = inspect.unwrap(module._roi_align)(x, rois, 1.0, 1, 1, 300, False)
     monkeypatch.setattr(module, "_has_ops", lambda: False)
     monkeypatch.setattr(module, "_roi_align", module._roi_align)  # its first call replaces it
     monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *x: function(*x))
     with tc.nn.replace_functions():
-        torch.testing.assert_close(roi_align(x, rois, 1, 1.0, 300), theirs, rtol=1e-3, atol=1e-4)
+        torch.testing.assert_close(roi_align(x, rois, 1, 1.0, 300), theirs)
         assert not ran
         pool(x, rois)
     assert ran == {"roi_align": 1}
