@@ -25,7 +25,7 @@ ON_OLDEST_VERSIONS := $(call first,$(OLDEST):$(CURDIR)/$(OLD_TORCH))
 OFFLINE := $(call first,build/gpu-check) PYTHONUNBUFFERED=1 $(PYTHON)
 OFFLINE_PYTEST = OMP_NUM_THREADS=1 $(OFFLINE) -m pytest -n $(CORES) --dist loadgroup
 # The files with the longest tests come first.
-GPU_FILES := tests/autograd/torch/nn/test_sharded.py $(patsubst %,tests/ops/test_%.py,gpu launch repeated_calls contract power roi_align roi_align_boxes step) \
+GPU_FILES := tests/autograd/torch/nn/test_sharded.py $(patsubst %,tests/ops/test_%.py,gpu launch repeated_calls contract power roi_align roi_align_boxes step keypoints) \
 	tests/autograd/torch/nn/test_functions.py tests/autograd/torch/test_rounding.py tests/autograd/torch/test_optim.py
 # Runs a command, and keeps its output in $(RESULTS)/NAME.log. If it fails, NAME is added to the shell's `failed`.
 logged = { $(2); } 2>&1 | tee "$(RESULTS)/$(1).log" || failed="$$failed $(1)"
