@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 import tricaffe.torch as tc
-from tricaffe.ops.launcher import Launcher
 from tricaffe.torch import _executor
 
 from . import gpu, timing
@@ -50,7 +49,9 @@ def rows(device: str) -> Iterator[dict[str, object]]:
         if device != gpu.DEVICE:
             stack.enter_context(patch.object(_executor, "_launches_kernels", lambda device: True))
             stack.enter_context(patch.object(torch.cuda, "device", nullcontext))
-            stack.enter_context(patch.object(Launcher, "__call__", lambda self, buffers: self._arguments(buffers)))
+            stack.enter_context(
+                patch("tricaffe.ops.launcher.Launcher.__call__", lambda self, buffers: self._arguments(buffers))
+            )
         x = torch.ones(8, device=device, requires_grad=True)
         works = {"a custom_op that only allocates": _works(functools.partial(_allocate, x), [x])}
         for case in suite("quick"):

@@ -432,6 +432,12 @@ def test_fine_tuning_moves_bfloat16_centres_only_with_our_optimiser():
     assert gains["tc.optim", "bfloat16"] == pytest.approx(gains["tc.optim", "float32"], rel=0.2)
 
 
+@pytest.mark.slow
+def test_the_reports_for_a_cpu_import_without_triton():
+    code = "import sys; sys.modules['triton'] = None; from bench import detector, memory, overhead, serving"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=ROOT)
+
+
 def test_serving_is_timed_before_and_after_the_swaps_if_it_is_right(monkeypatch):
     rows = list(serving.rows(serving.QUICK, "cpu"))
     assert [x["swaps"] for x in rows[:4]] == ["none", "poolers and functions", "none", "functions"]
