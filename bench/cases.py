@@ -237,9 +237,9 @@ def _search(rows: int, classes: int, k: int, depth: int = 192) -> Case:
     )
 
 
-def _stepping(kind: Kind, lazy: bool, dtype: torch.dtype) -> Case:
+def _stepping(kind: Kind, lazy: bool, dtype: torch.dtype, tiny: bool = REHEARSAL) -> Case:
     peer = functools.partial(formulas.fused_step, kind=kind, lazy=lazy)
-    workload = workloads.stepping(REHEARSAL, kind, lazy, dtype)
+    workload = workloads.stepping(tiny, kind, lazy, dtype)
     return _case(workload, peers={"fused": peer}, passes=("forward",), in_jax=False)
 
 
@@ -258,6 +258,7 @@ def suite(name: str) -> list[Case]:
             _locating(tiny=True),
             _loss(8, 300, f32, 32),
             _top_k(8, 300, f32),
+            _stepping("sgd", True, f32, tiny=True),
         ]
     if name == "cpu":
         p3 = 2, 256, 100, 168

@@ -152,7 +152,8 @@ def _check_maps(options: Options, maps: Sequence[Array], by_area: bool) -> None:
     map_list(list(maps))
     if len(options.scales) != len(maps):
         raise ValueError(f"scales must have one entry for each of the {len(maps)} maps, got {len(options.scales)}")
-    if by_area and sorted(options.scales, reverse=True) != list(options.scales):
+    # Pair by pair, since torch.compile cannot sort symbolic floats.
+    if by_area and any(options.scales[i - 1] < options.scales[i] for i in range(1, len(options.scales))):
         raise ValueError(
             f"scales must fall, with the finest map first, unless levels is given, got {list(options.scales)}"
         )

@@ -52,7 +52,8 @@ def test_a_quick_run_stores_every_op_with_its_environment(tmp_path):
     assert "torch" in head["versions"]
     for framework in ("tricaffe", "tricaffe.jax"):
         ours = [row for row in rows.values() if row["by"] == framework]
-        assert {row["op"] for row in ours} == {case.op for case in cases.suite("sweep")}
+        torch_only = {"optimizer_step"} if framework == "tricaffe.jax" else set()
+        assert {row["op"] for row in ours} == {case.op for case in cases.suite("sweep")} - torch_only
         assert all(row["wall"]["ms"] > 0 and row["error"] < 1e-4 and "of_ceiling" in row for row in ours)
     assert publish.Results(tmp_path / "run.jsonl").crossover().count("×") == 2 * len(cases.STREAMING)
     assert {"eager", "torchvision", "tricaffe.jax", "jax.numpy"} <= {row["by"] for row in rows.values()}
@@ -332,7 +333,9 @@ def test_the_overhead_table_covers_every_op(monkeypatch):
     assert {row["Triton's launch"] for row in rows} == {"left out"}
     assert [row["op"] for row in rows[1:]] == [case.op for case in cases.suite("quick")]
     untimed = [(row["op"], name) for row in rows for name in overhead.COLUMNS if not row[name]]
-    assert untimed == [(name, "with backward") for name in ("paste_masks", "locate_keypoints", "cosine_top_k")]
+    assert untimed == [
+        (name, "with backward") for name in ("paste_masks", "locate_keypoints", "cosine_top_k", "optimizer_step")
+    ]
 
 
 def test_rows_are_saved_as_they_come_and_never_mixed_across_environments(tmp_path):
