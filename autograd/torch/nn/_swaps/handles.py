@@ -42,25 +42,26 @@ class Attribute(Swap):
     def apply(self, owner: Any) -> None:
         """Someone may keep the stand-in, or wrap it. Once it is undone, it only passes calls on."""
         theirs: Any = getattr(owner, self.name)
-        ours, lazy, is_on = self.ours, self.lazy, True
+        ours, is_on = self.ours, True
 
-        @functools.wraps(theirs, updated=())
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            if is_on and (result := ours(*args, **kwargs)) is not None:
-                return result
+        def lazily(*args: Any, **kwargs: Any) -> Any:
+            nonlocal theirs
             try:
                 return theirs(*args, **kwargs)
             finally:
-                if lazy and getattr(owner, self.name) is not stand_in:
-                    return_to_place()
+                with _LOCK:
+                    now = getattr(owner, self.name)
+                    if is_on and getattr(now, "__wrapped__", None) is getattr(theirs, "__wrapped__", theirs):
+                        theirs = now
+                        setattr(owner, self.name, stand_in)
 
-        def return_to_place() -> None:
-            nonlocal theirs
-            with _LOCK:
-                now = getattr(owner, self.name)
-                if is_on and getattr(now, "__wrapped__", None) is getattr(theirs, "__wrapped__", theirs):
-                    theirs = now
-                    setattr(owner, self.name, stand_in)
+        pass_on = lazily if self.lazy else theirs
+
+        @functools.wraps(theirs, updated=())
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            # torch.compile may fail on a method whose closure holds more than functions and flags.
+            result = ours(*args, **kwargs) if is_on else None
+            return pass_on(*args, **kwargs) if result is None else result
 
         def restore() -> None:
             nonlocal is_on
